@@ -1,0 +1,1 @@
+"""Train Dragon Hatchling models, their baselines and your own."""

@@ -1,0 +1,1 @@
+"""The typed schema, its checks and Hydra composition. Imports no torch."""

@@ -1,0 +1,72 @@
+"""What every executor takes and returns.
+
+B rows, T tokens, D the model's width, H heads, n neurons a head. Under tensor parallelism H and
+n count only what this rank holds.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dragon_exp.kernels.dropout import Dropout
+
+ROTARY_BASE = 65536.0
+NORM_EPS = 1e-5
+
+
+class Layer(NamedTuple):
+    """Everything a layer needs besides its input and its state."""
+
+    encoder: Tensor  # [H, D, n]
+    encoder_v: Tensor  # [H, D, n]
+    decoder: Tensor  # [H * n, D], head-major rows
+    rotation: Tensor  # [T, n / 2, 2], from `rotation_table`
+    log_decay: Tensor | None = None  # [H], log γ; None is γ = 1
+    dropout: Dropout | None = None
+    # Sums a tensor over the ranks that share a head, and its gradient likewise.
+    sum_over_head: Callable[[Tensor], Tensor] | None = None
+
+
+class Executor(Protocol):
+    """The neurons' part of a Dragon layer: from v to concat_heads(g) · decoder."""
+
+    def __call__(
+        self, v: Tensor, layer: Layer, state: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """Map v [B, T, D] to [B, T, D].
+
+        `state` is ρ [B, H, n, D] before the first token. Given one, the executor returns ρ after
+        the last; given None, it starts from zero and returns None.
+        """
+
+
+def norm(x: Tensor) -> Tensor:
+    """LayerNorm over the last axis, with no gain or bias."""
+    return F.layer_norm(x, x.shape[-1:], eps=NORM_EPS)
+
+
+def rotation_table(
+    start: Tensor | int, length: int, units: range, width: int, base: float, like: Tensor
+) -> Tensor:
+    """[T, len(units) / 2, 2]: cosine and sine of t · base^(-2j / width) for each pair j in `units`.
+
+    Phases are computed in fp64, since in fp32 the cosines are off by 7e-3 at t = 100,000. The
+    table is on `like`'s device, in fp32 unless `like` is fp64.
+    """
+    device = torch.device("cpu") if like.device.type == "mps" else like.device  # MPS has no fp64
+    even = torch.arange(units.start, units.stop, 2, dtype=torch.float64, device=device)
+    positions = torch.arange(length, dtype=torch.float64, device=device) + start
+    phases = positions[:, None] * base ** (-even / width)
+    dtype = torch.promote_types(like.dtype, torch.float32)
+    return torch.stack((phases.cos().to(dtype), phases.sin().to(dtype)), dim=-1).to(like.device)
+
+
+def rope(x: Tensor, rotation: Tensor) -> Tensor:
+    """Turn each adjacent pair of x [..., T, n] by its angle."""
+    even, odd = x.unflatten(-1, (-1, 2)).unbind(-1)
+    cos, sin = rotation.unbind(-1)
+    turned = torch.stack((even * cos - odd * sin, odd * cos + even * sin), dim=-1)
+    return turned.flatten(-2).to(x.dtype)

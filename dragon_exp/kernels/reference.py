@@ -1,0 +1,70 @@
+"""The Dragon layer as the BDH paper (arXiv 2509.26507) writes it, in its two forms.
+
+These are the readable oracles that faster executors are tested against.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from dragon_exp.kernels.dropout import keep_mask
+from dragon_exp.kernels.layer import Layer, norm, rope
+
+# (q [B, H, T, n], v [B, 1, T, D], log γ [H], ρ [B, H, n, D]) -> (a [B, H, T, D], ρ)
+Attention = Callable[[Tensor, Tensor, Tensor | None, Tensor | None], tuple[Tensor, Tensor | None]]
+
+
+def neurons(
+    attend: Attention, v: Tensor, layer: Layer, state: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    """The layer around a form of its attention."""
+    v = v[:, None]
+    x = torch.relu(v @ layer.encoder)
+    a, state = attend(rope(x, layer.rotation), v, layer.log_decay, state)
+    if layer.sum_over_head is not None:
+        a = layer.sum_over_head(a)
+    g = x * torch.relu(norm(a) @ layer.encoder_v)
+    if layer.dropout is not None:
+        p, tokens, units = layer.dropout
+        g = g * keep_mask(p, tokens[:, None, :, None], units[:, None, :]) / (1 - p)
+    return g.transpose(1, 2).flatten(2) @ layer.decoder, state
+
+
+def dense_attention(
+    q: Tensor, v: Tensor, log_decay: Tensor | None, state: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    """a_t = Σ_{s<t} γ^(t-s) (q_t · q_s) v_s, through the T×T scores."""
+    length = q.shape[-2]
+    t = torch.arange(length, device=q.device)[:, None]
+
+    def decayed(x: Tensor, steps: Tensor | int) -> Tensor:
+        return x if log_decay is None else x * (log_decay[:, None, None] * steps).exp()
+
+    # Unclamped, the power would overflow above the diagonal.
+    a = decayed((q @ q.mT).tril(-1), (t - t.T).clamp(min=0)) @ v
+    if state is None:
+        return a, None
+    return a + decayed(q @ state, t), decayed(state, length) + q.mT @ decayed(v, length - t)
+
+
+def recurrent_attention(
+    q: Tensor, v: Tensor, log_decay: Tensor | None, state: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    """The same sum a token at a time: read a_t = q_t · ρ, then write ρ ← γ (ρ + q_tᵀ v_t)."""
+    rho = v.new_zeros(*q.shape[:2], q.shape[-1], v.shape[-1]) if state is None else state
+    reads = []
+    for q_t, v_t in zip(q.split(1, dim=-2), v.split(1, dim=-2), strict=True):
+        reads.append(q_t @ rho)
+        rho = rho + q_t.mT * v_t
+        if log_decay is not None:
+            rho = rho * log_decay.exp()[:, None, None]
+    return torch.cat(reads, dim=-2), None if state is None else rho
+
+
+def dense(v: Tensor, layer: Layer, state: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+    return neurons(dense_attention, v, layer, state)
+
+
+def recurrent(v: Tensor, layer: Layer, state: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+    return neurons(recurrent_attention, v, layer, state)

@@ -1,0 +1,104 @@
+"""What a model may offer beyond `forward`. Any `nn.Module` trains on one device, DDP and FSDP."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol, runtime_checkable
+
+import torch
+from torch import Tensor
+
+
+@runtime_checkable
+class Initialized(Protocol):
+    """Per-parameter initialization, so that no parameter's values depend on another's."""
+
+    def initial_value(self, name: str, generator: torch.Generator) -> Tensor:
+        """The whole parameter `name`, on the CPU, drawn from `generator` alone."""
+
+
+@runtime_checkable
+class Keyed(Protocol):
+    """Dropout that is the same on every layout.
+
+    Before each training pass `row_keys` is set to int32 [B]: a hash of the seed, the step and
+    each row's place in the global batch.
+    """
+
+    row_keys: Tensor | None
+
+
+@runtime_checkable
+class Hidden(Protocol):
+    """Tells Muon which matrices to take."""
+
+    def hidden_matrices(self) -> Sequence[str]:
+        """Names of the matrices between the embedding and the output head."""
+
+
+class Stage(NamedTuple):
+    """A link in a model's chain. `run` takes the previous link's output and the row keys."""
+
+    run: Callable[[Tensor, Tensor | None], Tensor]
+    parameters: Sequence[str]  # the names of those it reads; stages may share them
+
+
+@runtime_checkable
+class Staged(Protocol):
+    """Pipelines and recomputation."""
+
+    def stages(self) -> Sequence[Stage]:
+        """The input stage, a stage for each layer, the output stage. In a row, they are `forward`."""
+
+
+class State(NamedTuple):
+    """What a model remembers of the tokens it has read."""
+
+    layers: tuple[Tensor, ...]  # rows first
+    position: Tensor | int
+
+
+@runtime_checkable
+class Stateful(Protocol):
+    """State in and out, for generation in constant time a token."""
+
+    def initial_state(self, rows: int) -> State:
+        """The state before any token."""
+
+    def advance(self, tokens: Tensor, state: State) -> tuple[Tensor, State]:
+        """Logits for tokens [B, T] that follow `state`, and the state after them."""
+
+
+class SplitAxes(NamedTuple):
+    """Where a parameter's heads and neurons are, once it is viewed in `shape`."""
+
+    shape: tuple[int, ...]
+    head: int
+    neuron: int
+
+
+def _same(x: Tensor) -> Tensor:
+    return x
+
+
+@dataclass(frozen=True)
+class Share:
+    """The neurons that a rank holds, and the hooks that join its work to the other ranks'."""
+
+    heads: range
+    neurons: range  # within each of those heads
+    enter: Callable[[Tensor], Tensor] = _same  # on the stream [B, T, D], before the neurons read it
+    leave: Callable[[Tensor], Tensor] = _same  # on the neurons' partial output: sums it
+    replicate: Callable[[Tensor], Tensor] = _same  # on an unsplit parameter that the neurons read
+    scatter: Callable[[Tensor], Tensor] = _same  # on the stream, after the input stage
+    gather: Callable[[Tensor], Tensor] = _same  # on the stream, before the output stage
+    sum_over_head: Callable[[Tensor], Tensor] | None = None  # set when heads are cut
+
+
+@runtime_checkable
+class Splittable(Protocol):
+    """Tensor parallelism. The layout cuts the parameters, then replaces `share`."""
+
+    share: Share
+
+    def split_axes(self) -> dict[str, SplitAxes]:
+        """The parameters that have a neuron axis, by name."""

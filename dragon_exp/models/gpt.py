@@ -1,0 +1,90 @@
+"""The baseline: a pre-norm transformer with rotary positions.
+
+Like Dragon it has no biases or norm gains and an untied head, so that the two differ in their
+layers alone.
+"""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dragon_exp.kernels import dropout
+from dragon_exp.kernels.layer import norm, rope, rotation_table
+from dragon_exp.models.base import StagedModel
+from dragon_exp.models.contracts import Stage
+
+ROTARY_BASE = 10000.0
+
+
+class Block(nn.Module):
+    def __init__(self, index: int, n_embd: int, n_head: int, n_neurons: int, p: float) -> None:
+        super().__init__()
+        self.index, self.n_head, self.p = index, n_head, p
+        self.query = nn.Linear(n_embd, n_embd, bias=False)
+        self.key = nn.Linear(n_embd, n_embd, bias=False)
+        self.value = nn.Linear(n_embd, n_embd, bias=False)
+        self.attention_out = nn.Linear(n_embd, n_embd, bias=False)
+        self.mlp_in = nn.Linear(n_embd, n_neurons, bias=False)
+        self.mlp_out = nn.Linear(n_neurons, n_embd, bias=False)
+
+    def forward(self, x: Tensor, keys: Tensor | None) -> Tensor:
+        """x is [B, T, D]."""
+        x = x + self._drop(self._attend(norm(x)), keys, site=2 * self.index)
+        mlp = self.mlp_out(F.gelu(self.mlp_in(norm(x))))
+        return x + self._drop(mlp, keys, site=2 * self.index + 1)
+
+    def _attend(self, x: Tensor) -> Tensor:
+        q, k, v = (
+            project(x).unflatten(-1, (self.n_head, -1)).transpose(1, 2)
+            for project in (self.query, self.key, self.value)
+        )
+        length, width = q.shape[-2:]
+        rotation = rotation_table(0, length, range(width), width, ROTARY_BASE, x)
+        a = F.scaled_dot_product_attention(rope(q, rotation), rope(k, rotation), v, is_causal=True)
+        return self.attention_out(a.transpose(1, 2).flatten(2))
+
+    def _drop(self, x: Tensor, keys: Tensor | None, site: int) -> Tensor:
+        if keys is None:
+            return x
+        tokens = dropout.token_keys(keys, site, x.shape[1])
+        units = dropout.unit_keys(torch.arange(x.shape[2], device=x.device))
+        return x * dropout.keep_mask(self.p, tokens[..., None], units) / (1 - self.p)
+
+
+class GPT(StagedModel):
+    def __init__(
+        self,
+        vocab_size: int,
+        n_layer: int,
+        n_embd: int,
+        n_head: int,
+        n_neurons: int | None = None,
+        dropout: float = 0.0,
+    ) -> None:
+        super().__init__(dropout)
+        self.embed = nn.Embedding(vocab_size, n_embd)
+        self.blocks = nn.ModuleList(
+            Block(index, n_embd, n_head, n_neurons or 4 * n_embd, dropout)
+            for index in range(n_layer)
+        )
+        self.lm_head = nn.Linear(n_embd, vocab_size, bias=False)
+
+    def stages(self) -> Sequence[Stage]:
+        return [
+            Stage(lambda tokens, _: self.embed(tokens), ["embed.weight"]),
+            *(
+                Stage(block, [f"blocks.{index}.{name}" for name, _ in block.named_parameters()])
+                for index, block in enumerate(self.blocks)
+            ),
+            Stage(lambda x, _: self.lm_head(norm(x)), ["lm_head.weight"]),
+        ]
+
+    def initial_value(self, name: str, generator: torch.Generator) -> Tensor:
+        value = super().initial_value(name, generator)
+        # As in GPT-2, so that the stream's variance does not grow with depth.
+        return value / (2 * len(self.blocks)) ** 0.5 if name.endswith("_out.weight") else value
+
+    def hidden_matrices(self) -> Sequence[str]:
+        return [name for stage in self.stages()[1:-1] for name in stage.parameters]

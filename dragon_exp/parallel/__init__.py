@@ -1,0 +1,1 @@
+"""Layouts: how one model and one batch are spread over processes."""

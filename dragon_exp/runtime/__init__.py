@@ -1,0 +1,1 @@
+"""Devices, the optimizer step and generation."""

@@ -1,0 +1,1 @@
+"""The LightningModule, and one file an objective."""
