@@ -9,6 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+FIRST_MULTIPLIER = 0x7FEB352D
+SECOND_MULTIPLIER = 0x846CA68B
 _SIGN = -(2**31)
 
 
@@ -20,14 +22,16 @@ class Dropout(NamedTuple):
     unit_keys: Tensor  # [units], or [H, n] for Dragon's neurons
 
 
+def _xorshift_(x: Tensor, bits: int) -> Tensor:
+    # The mask makes the shift a logical one.
+    return x.bitwise_xor_((x >> bits).bitwise_and_(2 ** (32 - bits) - 1))
+
+
 def mix_(x: Tensor) -> Tensor:
-    """Chris Wellons' lowbias32 hash, in place. The masks make the shifts logical."""
-    x ^= (x >> 16).bitwise_and_(0xFFFF)
-    x *= 0x7FEB352D
-    x ^= (x >> 15).bitwise_and_(0x1FFFF)
-    x *= 0x846CA68B - 2**32
-    x ^= (x >> 16).bitwise_and_(0xFFFF)
-    return x
+    """Chris Wellons' lowbias32 hash, in place."""
+    _xorshift_(x, 16).mul_(FIRST_MULTIPLIER)
+    _xorshift_(x, 15).mul_(SECOND_MULTIPLIER - 2**32)
+    return _xorshift_(x, 16)
 
 
 def fold(keys: Tensor, value: Tensor | int) -> Tensor:
@@ -44,10 +48,13 @@ def row_keys(seed: int, step: int, rows: range) -> Tensor:
     return fold(key, torch.arange(rows.start, rows.stop, dtype=torch.int32))
 
 
-def token_keys(rows: Tensor, site: int, length: int, start: Tensor | int = 0) -> Tensor:
-    """[B, T] keys for one place in the model (`site`), from the rows' keys [B]."""
+def token_keys(rows: Tensor, site: Tensor | int, length: int, start: Tensor | int = 0) -> Tensor:
+    """[B, T] keys for one place in the model (`site`), from the rows' keys [B].
+
+    Several int32 sites [S, 1] give [S, B, T].
+    """
     positions = (torch.arange(length, device=rows.device) + start).to(torch.int32)
-    return fold(fold(rows, site)[:, None], positions)
+    return fold(fold(rows, site)[..., None], positions)
 
 
 def unit_keys(indices: Tensor) -> Tensor:
@@ -62,5 +69,12 @@ def threshold(p: float) -> int:
 
 def keep_mask(p: float, tokens: Tensor, units: Tensor) -> Tensor:
     """True where a unit is kept. The two sets of keys broadcast against each other."""
+    # This is mix(tokens ^ units) >= threshold in half the passes. The hash's first shift
+    # distributes over xor, so it is applied to the keys. Its last changes only the low half, which
+    # decides only when the high half equals the threshold's: so the threshold's can stand in.
+    x = _xorshift_(tokens.clone(), 16) ^ _xorshift_(units.clone(), 16)
+    x *= FIRST_MULTIPLIER
+    _xorshift_(x, 15).mul_(SECOND_MULTIPLIER - 2**32)
+    least = threshold(p)
     # Flipping the sign bit turns the unsigned comparison into a signed one.
-    return mix_(tokens ^ units).bitwise_xor_(_SIGN) >= threshold(p) + _SIGN
+    return x.bitwise_xor_((least >> 16) + _SIGN) >= least + _SIGN

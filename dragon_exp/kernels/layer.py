@@ -4,6 +4,7 @@ B rows, T tokens, D the model's width, H heads, n neurons a head. Under tensor p
 n count only what this rank holds.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
@@ -16,6 +17,8 @@ from dragon_exp.kernels.dropout import Dropout
 ROTARY_BASE = 65536.0
 NORM_EPS = 1e-5
 
+Matrices = tuple[Tensor, Tensor, Tensor]
+
 
 class Layer(NamedTuple):
     """Everything a layer needs besides its input and its state."""
@@ -23,14 +26,17 @@ class Layer(NamedTuple):
     encoder: Tensor  # [H, D, n]
     encoder_v: Tensor  # [H, D, n]
     decoder: Tensor  # [H * n, D], head-major rows
-    rotation: Tensor  # [T, n / 2, 2], from `rotation_table`
+    rotation: Tensor  # from the executor's `rotation`; most read `rotation_table`, [T, n / 2, 2]
     log_decay: Tensor | None = None  # [H], log γ; None is γ = 1
     dropout: Dropout | None = None
     # Sums a tensor over the ranks that share a head, and its gradient likewise.
     sum_over_head: Callable[[Tensor], Tensor] | None = None
+    # `round_matrices` of the three above, so that layers which share them need not each cast.
+    rounded: Matrices | None = None
+    in_place: bool = False  # whether the executor may overwrite the state it is given
 
 
-class Executor(Protocol):
+class Neurons(Protocol):
     """The neurons' part of a Dragon layer: from v to concat_heads(g) · decoder."""
 
     def __call__(
@@ -48,6 +54,24 @@ def norm(x: Tensor) -> Tensor:
     return F.layer_norm(x, x.shape[-1:], eps=NORM_EPS)
 
 
+def residual(v: Tensor, out: Tensor) -> Tensor:
+    """The stream after a layer whose neurons gave `out`."""
+    return norm(v + norm(out))
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which values of this one are summed."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+def round_matrices(encoder: Tensor, encoder_v: Tensor, decoder: Tensor) -> Matrices:
+    """The matrices in the dtype that products run in, autocast's or their own, and detached."""
+    dtype, device = encoder.dtype, encoder.device.type
+    if dtype != torch.float64 and torch.is_autocast_enabled(device):
+        dtype = torch.get_autocast_dtype(device)
+    return encoder.detach().to(dtype), encoder_v.detach().to(dtype), decoder.detach().to(dtype)
+
+
 def rotation_table(
     start: Tensor | int, length: int, units: range, width: int, base: float, like: Tensor
 ) -> Tensor:
@@ -60,8 +84,23 @@ def rotation_table(
     even = torch.arange(units.start, units.stop, 2, dtype=torch.float64, device=device)
     positions = torch.arange(length, dtype=torch.float64, device=device) + start
     phases = positions[:, None] * base ** (-even / width)
-    dtype = torch.promote_types(like.dtype, torch.float32)
+    dtype = wide(like.dtype)
     return torch.stack((phases.cos().to(dtype), phases.sin().to(dtype)), dim=-1).to(like.device)
+
+
+def rotation_steps(
+    start: Tensor | int, length: int, units: range, width: int, base: float, like: Tensor
+) -> Tensor:
+    """[2, len(units) / 2]: each pair's phase at `start`, and its step a token, for any length.
+
+    They are int64 counts of 2^-64 turns, so overflow takes whole turns off a phase, exactly.
+    """
+    first, last = -units[0] / width, -units[-2] / width
+    angles = torch.logspace(
+        first, last, len(units) // 2, base, dtype=torch.float64, device=like.device
+    )
+    steps = (angles * (2.0**64 / math.tau)).long()
+    return torch.stack((steps * start, steps))
 
 
 def rope(x: Tensor, rotation: Tensor) -> Tensor:

@@ -4,16 +4,18 @@ Every layer applies the same three matrices. The neurons' part of a layer is in
 `kernels.reference`; this file has the parameters and the stream that runs through the layers.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from dragon_exp.kernels import dropout
 from dragon_exp.kernels.executors import get_executor
-from dragon_exp.kernels.layer import ROTARY_BASE, Layer, norm, rotation_table
+from dragon_exp.kernels.layer import ROTARY_BASE, Layer, Matrices, norm, round_matrices, wide
 from dragon_exp.models.base import INIT_STD, StagedModel
 from dragon_exp.models.contracts import Share, SplitAxes, Stage, State
 
@@ -38,6 +40,8 @@ class Dragon(StagedModel):
         self.head_size = n = n_neurons // n_head
         self.executor, self.decay = executor, decay
         self.share = Share(range(n_head), range(n))
+        self.lean = False  # recompute the neurons in the backward pass instead of keeping them
+        self._rounded: Matrices | None = None
 
         self.embed = nn.Embedding(vocab_size, n_embd)
         nn.init.normal_(self.embed.weight, std=INIT_STD)
@@ -57,46 +61,55 @@ class Dragon(StagedModel):
     def forward(self, tokens: Tensor) -> Tensor:
         """Logits [B, T, vocab] for tokens [B, T]."""
         keys, v = self.dropout_keys(tokens), self.read(tokens)
-        rotation = self._rotation(0, tokens.shape[1], v)
-        for index in range(self.n_layer):
-            v, _ = self.layer(index, v, rotation, keys)
+        for layer in self._layers(range(self.n_layer), tokens.shape[1], v, keys):
+            v, _ = self.layer(v, layer)
         return self.write(v)
 
     def advance(self, tokens: Tensor, state: State) -> tuple[Tensor, State]:
         """Logits for tokens [B, T] that follow `state`, and the state after them."""
         keys, v = self.dropout_keys(tokens), self.read(tokens)
-        rotation = self._rotation(state.position, tokens.shape[1], v)
-        layers = []
-        for index, before in enumerate(state.layers):
-            v, after = self.layer(index, v, rotation, keys, before, state.position)
+        layers = self._layers(range(self.n_layer), tokens.shape[1], v, keys, state.position)
+        states = []
+        for layer, before in zip(layers, state.layers, strict=True):
+            v, after = self.layer(v, layer, before)
             assert after is not None
-            layers.append(after)
-        return self.write(v), State(tuple(layers), state.position + tokens.shape[1])
+            states.append(after)
+        return self.write(v), State(tuple(states), state.position + tokens.shape[1])
+
+    @torch.no_grad()
+    def advance_(self, tokens: Tensor, state: State) -> Tensor:
+        """`advance` in place, for a CUDA graph to replay. The position is a 0-d int64 tensor."""
+        if not isinstance(state.position, Tensor):
+            raise TypeError("advance_ updates state.position in place, so it must be a tensor.")
+        keys, v = self.dropout_keys(tokens), self.read(tokens)
+        layers = self._layers(range(self.n_layer), tokens.shape[1], v, keys, state.position)
+        for layer, before in zip(layers, state.layers, strict=True):
+            v, after = self.layer(v, layer._replace(in_place=True), before)
+            if after is not None and after is not before:
+                before.copy_(after)
+        state.position.add_(tokens.shape[1])
+        return self.write(v)
+
+    @contextmanager
+    def constant_weights(self) -> Iterator[None]:
+        """Cast the matrices to autocast's dtype now, and not again on each call inside.
+
+        A CUDA graph captured inside reads these copies, so it must be replayed inside too.
+        """
+        outer, self._rounded = self._rounded, round_matrices(*self._matrices())
+        try:
+            yield
+        finally:
+            self._rounded = outer
 
     def read(self, tokens: Tensor) -> Tensor:
         return self.share.scatter(norm(self.embed(tokens)))
 
     def layer(
-        self,
-        index: int,
-        v: Tensor,
-        rotation: Tensor,
-        keys: Tensor | None,
-        state: Tensor | None = None,
-        start: Tensor | int = 0,
+        self, v: Tensor, layer: Layer, state: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:
         """v ← norm(v + norm(neurons(v))), with v [B, T, D] and the state ρ [B, H, n, D]."""
-        layer = Layer(
-            self.encoder,
-            self.encoder_v,
-            self.decoder,
-            rotation,
-            self._log_decay(),
-            None if keys is None else self._dropout(keys, index, len(rotation), start),
-            self.share.sum_over_head,
-        )
-        out, state = get_executor(self.executor, v.device)(self.share.enter(v), layer, state)
-        return norm(v + norm(self.share.leave(out))), state
+        return self._update(v, self.share.enter(v), layer, state)
 
     def write(self, v: Tensor) -> Tensor:
         return self.share.gather(v) @ self.lm_head
@@ -127,10 +140,47 @@ class Dragon(StagedModel):
         return {"encoder": encoder, "encoder_v": encoder, "decoder": decoder}
 
     def _layer_stage(self, index: int, v: Tensor, keys: Tensor | None) -> Tensor:
-        return self.layer(index, v, self._rotation(0, v.shape[1], v), keys)[0]
+        whole = self.share.enter(v)  # a rank's v may be only a slice of the tokens
+        (layer,) = self._layers(range(index, index + 1), whole.shape[1], v, keys)
+        return self._update(v, whole, layer, None)[0]
 
-    def _rotation(self, start: Tensor | int, length: int, like: Tensor) -> Tensor:
-        return rotation_table(start, length, self.share.neurons, self.head_size, ROTARY_BASE, like)
+    def _update(
+        self, v: Tensor, whole: Tensor, layer: Layer, state: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        executor = get_executor(self.executor, v)
+        if self.lean and torch.is_grad_enabled():
+            out, state = checkpoint(
+                executor.neurons, whole, layer, state, use_reentrant=False, preserve_rng_state=False
+            )
+        else:
+            out, state = executor.neurons(whole, layer, state)
+        return executor.residual(v, self.share.leave(out)), state
+
+    def _matrices(self) -> Matrices:
+        return self.encoder, self.encoder_v, self.decoder
+
+    def _layers(
+        self, indices: range, length: int, v: Tensor, keys: Tensor | None, start: Tensor | int = 0
+    ) -> list[Layer]:
+        """What these layers need for a pass. All but the dropout keys is made once, and shared."""
+        executor = get_executor(self.executor, v)
+        matrices, rounded = self._matrices(), None
+        if executor.reads_rounded:
+            rounded = self._rounded or round_matrices(*matrices)
+            if torch.is_grad_enabled() and len(indices) > 1:
+                # Autograd sums the layers' gradients in the dtype of the tensor that they share.
+                encoder, encoder_v, decoder = (m.to(wide(m.dtype)) for m in matrices)
+                matrices = encoder, encoder_v, decoder
+        layer = Layer(
+            *matrices,
+            executor.rotation(start, length, self.share.neurons, self.head_size, ROTARY_BASE, v),
+            self._log_decay(),
+            sum_over_head=self.share.sum_over_head,
+            rounded=rounded,
+        )
+        if keys is None:
+            return [layer] * len(indices)
+        return [layer._replace(dropout=d) for d in self._dropouts(keys, indices, length, start)]
 
     def _initial_decay_logit(self) -> Tensor:
         return -self.slopes.cpu().expm1().log()  # sigmoid of this is exp(-slope)
@@ -143,12 +193,13 @@ class Dragon(StagedModel):
             return F.logsigmoid(self.share.replicate(self.decay_logit).float())[heads]
         return -self.slopes[heads]
 
-    def _dropout(
-        self, keys: Tensor, index: int, length: int, start: Tensor | int
-    ) -> dropout.Dropout:
-        heads, neurons = (
-            torch.arange(held.start, held.stop, device=keys.device)
-            for held in (self.share.heads, self.share.neurons)
+    def _dropouts(
+        self, keys: Tensor, indices: range, length: int, start: Tensor | int
+    ) -> list[dropout.Dropout]:
+        sites, heads, neurons = (
+            torch.arange(held.start, held.stop, dtype=torch.int32, device=keys.device)
+            for held in (indices, self.share.heads, self.share.neurons)
         )
         units = dropout.unit_keys(heads[:, None] * self.head_size + neurons)
-        return dropout.Dropout(self.dropout, dropout.token_keys(keys, index, length, start), units)
+        tokens = dropout.token_keys(keys, sites[:, None], length, start)
+        return [dropout.Dropout(self.dropout, each, units) for each in tokens.unbind()]

@@ -1,0 +1,150 @@
+"""The `chunked` and `fused` executors: cut the tokens into chunks, and join `passes` to autograd."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dragon_exp.kernels import passes
+from dragon_exp.kernels.layer import Layer, round_matrices, wide
+
+# Triton's tile loads need every row to start on a 16-byte boundary.
+ALIGNMENT = 8
+
+
+class _Settings(NamedTuple):
+    length: int  # T and D before padding
+    width: int
+    p: float
+    fused: bool
+    sum_over_head: Callable[[Tensor], Tensor] | None
+
+
+class _Neurons(torch.autograd.Function):
+    """Computes with the rounded matrices, and gives their unrounded gradients to the originals."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        v: Tensor,
+        encoder: Tensor,
+        encoder_v: Tensor,
+        decoder: Tensor,
+        log_decay: Tensor | None,
+        state: Tensor | None,
+        constants: tuple[Any, ...],
+        settings: _Settings,
+    ) -> tuple[Tensor, Tensor]:
+        encoder, encoder_v, decoder, rotation, tokens, units = constants
+        length, width, p, fused, sum_over_head = settings
+        a, last, *saved = passes.attend(v, encoder, rotation, log_decay, state, length, fused)
+        if sum_over_head is not None:
+            a = sum_over_head(a)
+        x = saved[1]
+        out, normed, g = passes.emit(a, x, encoder_v, decoder, tokens, units, p, width, fused)
+        ctx.save_for_backward(
+            encoder, encoder_v, decoder, rotation, log_decay, a, normed, g, *saved
+        )
+        ctx.settings, ctx.stateful = settings, state is not None
+        return out, last
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor, d_last: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError("Second derivatives need model.executor=dense.")
+        encoder, encoder_v, decoder, rotation, log_decay, a, normed, g, *saved = ctx.saved_tensors
+        length, width, p, fused, sum_over_head = ctx.settings
+        wanted = ctx.needs_input_grad
+        d_a, d_x, d_encoder_v, d_decoder = passes.emit_backward(
+            d_out, a, normed, saved[1], g, encoder_v, decoder, wanted[2], wanted[3], p, width, fused
+        )
+        if sum_over_head is not None:
+            d_a = sum_over_head(d_a)
+        d_v, d_encoder, d_decay, d_state = passes.attend_backward(
+            d_a,
+            d_x,
+            d_last if ctx.stateful else None,
+            encoder,
+            log_decay,
+            wanted[1],
+            wanted[4],
+            saved,
+            rotation,
+            length,
+            fused,
+        )
+        gradients = (d_v, d_encoder, d_encoder_v, d_decoder, d_decay, d_state)
+        return *(d if wanted[i] else None for i, d in enumerate(gradients)), None, None
+
+
+def chunk_count(length: int, width: int) -> int:
+    """A token costs about 2·C·n in its chunk's scores, and 6·D·n once there is a ρ to pass on."""
+    size = min(max(2 * width, 128), 512)
+    return 1 if length <= 2 * size else -(-length // size)
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def _padded(x: Tensor, *sizes: int) -> Tensor:
+    """x with zeros after its last axes, up to these sizes."""
+    padding = [p for i in range(1, len(sizes) + 1) for p in (0, sizes[-i] - x.shape[-i])]
+    return F.pad(x, padding) if any(p > 0 for p in padding) else x
+
+
+def neurons(
+    v: Tensor, layer: Layer, state: Tensor | None = None, *, fused: bool
+) -> tuple[Tensor, Tensor | None]:
+    rows, length, width = v.shape
+    heads, _, n = layer.encoder.shape
+    rounded = layer.rounded or round_matrices(layer.encoder, layer.encoder_v, layer.decoder)
+    log_decay = layer.log_decay
+    if log_decay is not None:
+        log_decay = log_decay.to(wide(rounded[0].dtype)).contiguous()
+
+    if length == 1 and state is not None and _is_inference(layer):
+        before = state.contiguous()
+        after = before if layer.in_place else torch.empty_like(before)
+        layer = Layer(*rounded, layer.rotation, log_decay, sum_over_head=layer.sum_over_head)
+        with torch.autocast(v.device.type, enabled=False):
+            out = passes.get_steps(fused).token(v[:, 0], layer, before, after)
+        return out[:, None].to(v.dtype), after
+
+    # Padding changes nothing: a zero token or neuron has x = 0, and the norm is told the width.
+    multiple = ALIGNMENT if fused else 1
+    chunks = chunk_count(length, width)
+    size = _round_up(-(-length // chunks), multiple)
+    full_width, full_n = _round_up(width, multiple), _round_up(n, multiple)
+
+    def shaped(encoder: Tensor, encoder_v: Tensor, decoder: Tensor) -> tuple[Tensor, ...]:
+        encoders = (_padded(matrix, full_width, full_n) for matrix in (encoder, encoder_v))
+        return *encoders, _padded(decoder.unflatten(0, (heads, n)), full_n, full_width)
+
+    p, tokens, units = 0.0, None, None
+    if layer.dropout is not None:
+        p = layer.dropout.p
+        tokens = _padded(layer.dropout.token_keys, chunks * size).contiguous()
+        units = _padded(layer.dropout.unit_keys, full_n).contiguous()
+
+    out, last = _Neurons.apply(
+        _padded(v, chunks * size, full_width).unflatten(1, (chunks, size)),
+        *shaped(layer.encoder, layer.encoder_v, layer.decoder),
+        log_decay,
+        None if state is None else _padded(state, full_n, full_width),
+        (*shaped(*rounded), layer.rotation, tokens, units),
+        _Settings(length, width, p, fused, layer.sum_over_head),
+    )
+    out = _trimmed(out.view(rows, chunks * size, full_width), length, width).to(v.dtype)
+    return out, None if state is None else _trimmed(last, n, width)
+
+
+def _trimmed(x: Tensor, height: int, width: int) -> Tensor:
+    # Even a slice of everything costs a copy in the backward pass.
+    return x if x.shape[-2:] == (height, width) else x[..., :height, :width]
+
+
+def _is_inference(layer: Layer) -> bool:
+    return layer.dropout is None and not (torch.is_grad_enabled() or torch.compiler.is_compiling())

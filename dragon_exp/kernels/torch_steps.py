@@ -1,0 +1,142 @@
+"""The steps of `passes` in PyTorch operations, for any device and with no compiler.
+
+On a CPU, passes over the neurons cost as much as the products, so they are few and in place.
+Activations are [H, B, chunks, C, ·].
+"""
+
+import torch
+from torch import Tensor
+
+from dragon_exp.kernels.dropout import keep_mask
+from dragon_exp.kernels.layer import NORM_EPS, Layer, norm, rope, wide
+
+
+def product(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b over equal batch axes, not rounded to half precision."""
+    if a.dtype == wide(a.dtype):
+        return a @ b
+    if a.is_cuda:
+        result = torch.bmm(a.flatten(0, -3), b.flatten(0, -3), out_dtype=torch.float32)
+        return result.unflatten(0, a.shape[:-2])
+    return a.float() @ b.float()
+
+
+def project(rows: Tensor, matrices: Tensor) -> Tensor:
+    """Each head's rows [H, ..., i] times its matrix [H, i, j]."""
+    return torch.bmm(rows.flatten(1, -2), matrices).unflatten(1, rows.shape[1:-1])
+
+
+def lags(chunk: int, device: torch.device) -> Tensor:
+    """[C, C]: t - s below the diagonal, and 0 elsewhere, where γ^(t-s) would overflow."""
+    t = torch.arange(chunk, device=device)
+    return (t[:, None] - t).clamp_(min=0)
+
+
+def _pairs(x: Tensor) -> Tensor:
+    return torch.view_as_complex(x.to(wide(x.dtype)).unflatten(-1, (-1, 2)))
+
+
+def _turns(rotation: Tensor, like: Tensor) -> Tensor:
+    """The table as complex numbers [chunks, C, n / 2]: rotating is then one product."""
+    padding = like.shape[2] * like.shape[3] - len(rotation)
+    if padding:
+        rotation = torch.cat((rotation, rotation.new_zeros(padding, *rotation.shape[1:])))
+    return torch.view_as_complex(rotation).unflatten(0, like.shape[2:4])
+
+
+def _causal_(scores: Tensor, log_decay: Tensor | None) -> Tensor:
+    if log_decay is not None:
+        scores *= (log_decay.view(-1, 1, 1, 1, 1) * lags(scores.shape[-1], scores.device)).exp()
+    return scores.tril_(-1)
+
+
+def _where_positive_(gradient: Tensor, x: Tensor) -> Tensor:
+    """relu's backward. It selects, so a NaN where x is 0 goes too."""
+    return torch.ops.aten.threshold_backward.grad_input(gradient, x, 0, grad_input=gradient)
+
+
+def encode(values: Tensor, encoder: Tensor, rotation: Tensor) -> tuple[Tensor, Tensor]:
+    x = project(values, encoder).relu_()
+    return x, torch.view_as_real(_pairs(x) * _turns(rotation, x)).flatten(-2).to(x.dtype)
+
+
+def scores(q: Tensor, log_decay: Tensor | None) -> Tensor:
+    return _causal_(q @ q.mT, log_decay)
+
+
+def scan(
+    q: Tensor, values: Tensor, fade: Tensor | None, first: Tensor | None, reverse: bool
+) -> tuple[Tensor, Tensor | None]:
+    writes = product(q.mT, values)
+    rho = torch.zeros_like(writes[:, :, 0])
+    if first is not None:
+        rho.copy_(first.transpose(0, 1))
+    for index in range(q.shape[2])[:: -1 if reverse else 1]:
+        slot = writes[:, :, index]
+        after = slot + (rho if fade is None else rho * fade[:, index, None, None, None])
+        slot.copy_(rho)
+        rho = after
+    last = None if first is None else rho.transpose(0, 1).to(first.dtype).contiguous()
+    return writes.to(q.dtype), last
+
+
+def normalize(a: Tensor, width: int, scale: float, dtype: torch.dtype) -> Tensor:
+    return norm(a).mul_(scale).to(dtype)
+
+
+def gate(
+    x: Tensor, a: Tensor, encoder_v: Tensor, p: float, tokens: Tensor | None, units: Tensor | None
+) -> Tensor:
+    g = project(a, encoder_v).relu_().mul_(x)
+    if tokens is not None and units is not None:
+        for head, keys in zip(g, units, strict=True):  # the hash's int32 scratch stays small
+            head *= keep_mask(p, tokens.view(*head.shape[:-1], 1), keys).view(torch.uint8)
+    return g
+
+
+def gate_backward(d_out: Tensor, decoder: Tensor, x: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
+    d_g = project(d_out.expand(len(x), *d_out.shape), decoder.mT)
+    d_x = (g / x).mul_(d_g)
+    return d_x, _where_positive_(d_g.mul_(x), g)
+
+
+def normalize_backward(d_normed: Tensor, a: Tensor, width: int, scale: float) -> Tensor:
+    _, mean, rstd = torch.native_layer_norm(a, [width], None, None, NORM_EPS)
+    d_a, _, _ = torch.ops.aten.native_layer_norm_backward(
+        d_normed.to(a.dtype), a, [width], mean, rstd, None, None, [True, False, False]
+    )
+    return d_a.mul_(scale).to(d_normed.dtype)
+
+
+def scores_backward(d_a: Tensor, values: Tensor, log_decay: Tensor | None) -> Tensor:
+    d_scores = _causal_(d_a @ values.mT, log_decay)
+    return d_scores + d_scores.mT
+
+
+def encode_backward(
+    d_scores: Tensor,
+    q: Tensor,
+    through_states: list[tuple[Tensor, Tensor]],
+    d_x: Tensor,
+    x: Tensor,
+    rotation: Tensor,
+) -> Tensor:
+    d_q = d_scores @ q
+    for rows, states in through_states:
+        d_q.flatten(0, 2).baddbmm_(rows.flatten(0, 2), states.flatten(0, 2).mT)
+    turned = _pairs(d_q).mul_(_turns(rotation, q).conj().resolve_conj())
+    return _where_positive_(torch.view_as_real(turned).flatten(-2).add_(d_x).to(x.dtype), x)
+
+
+def token(v: Tensor, layer: Layer, before: Tensor, after: Tensor) -> Tensor:
+    v = v.to(layer.encoder.dtype)
+    x = torch.bmm(v.expand(len(layer.encoder), *v.shape), layer.encoder).relu_()  # [H, B, n]
+    q = rope(x.to(before.dtype), layer.rotation).transpose(0, 1)[:, :, None]
+    a = q @ before
+    torch.addcmul(before, q.mT, v[:, None, None], out=after)
+    if layer.log_decay is not None:
+        after *= layer.log_decay.exp()[:, None, None]
+    if layer.sum_over_head is not None:
+        a = layer.sum_over_head(a)
+    g = torch.bmm(norm(a)[:, :, 0].transpose(0, 1).to(x.dtype), layer.encoder_v).relu_().mul_(x)
+    return g.transpose(0, 1).flatten(1) @ layer.decoder
