@@ -1,1 +1,52 @@
 """The command line: one file a command, which parses and prints."""
+
+import importlib
+import json
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from pathlib import Path
+
+from dragon_exp.cli.options import COMMANDS
+from dragon_exp.errors import RunError, UsageError, suggest
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    # `python -m` finds a user's modules in the current folder, and the script should too.
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    try:
+        return _run(arguments)
+    except (UsageError, RunError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, UsageError) else 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # as in `generate | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+
+
+def _run(arguments: list[str]) -> int:
+    name = arguments.pop(0) if arguments and arguments[0] in (*COMMANDS, "train") else "train"
+    if name == "train" and arguments and arguments[0].isalpha():
+        raise UsageError(
+            f"There is no command {arguments[0]}.{suggest(arguments[0], COMMANDS)} "
+            "An override is KEY=VALUE; see --help."
+        )
+    command = importlib.import_module(f"dragon_exp.cli.{name}")
+    options = command.parser().parse_intermixed_args(arguments)
+    if name == "train":
+        return int(command.run(options))
+    if not options.json:
+        command.show(command.run(options))
+        return 0
+    with redirect_stdout(sys.stderr):
+        report = command.run(options)
+    print(json.dumps(report, indent=2))
+    return 0

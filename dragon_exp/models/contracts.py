@@ -26,6 +26,9 @@ class Keyed(Protocol):
 
     row_keys: Tensor | None
 
+    def dropout_keys(self, inputs: Tensor) -> Tensor | None:
+        """The keys to hand to the model's stages: None when nothing is dropped."""
+
 
 @runtime_checkable
 class Hidden(Protocol):
@@ -47,7 +50,7 @@ class Staged(Protocol):
     """Pipelines and recomputation."""
 
     def stages(self) -> Sequence[Stage]:
-        """The input stage, a stage for each layer, the output stage. In a row, they are `forward`."""
+        """The input stage, one for each layer, the output stage. In a row they are `forward`."""
 
 
 class State(NamedTuple):
@@ -92,6 +95,7 @@ class Share:
     scatter: Callable[[Tensor], Tensor] = _same  # on the stream, after the input stage
     gather: Callable[[Tensor], Tensor] = _same  # on the stream, before the output stage
     sum_over_head: Callable[[Tensor], Tensor] | None = None  # set when heads are cut
+    slices: int = 1  # between `scatter` and `gather`, the stream has T / slices tokens
 
 
 @runtime_checkable

@@ -1,0 +1,2 @@
+# A sample of text when the run ends.
+samples: {}

@@ -1,0 +1,16 @@
+# Every key and its default is in docs/keys.md. `base_*` are the schema's dataclasses.
+defaults:
+  - base_config
+  - _self_
+  - model: dragon_tiny
+  - data: text
+  - task: lm
+  - optimizer: adamw
+  - schedule: cosine
+  - freeze: none
+  - parallel: single
+  - memory: default
+  - callbacks: default
+  - logger: wandb
+  - experiment: null
+  - debug: null

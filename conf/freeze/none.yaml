@@ -1,0 +1,3 @@
+# @package groups
+# Train every parameter.
+{}

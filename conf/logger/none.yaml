@@ -1,0 +1,3 @@
+# metrics.jsonl alone.
+defaults:
+  - base_none

@@ -1,0 +1,3 @@
+# Weights & Biases: online when you are logged in, otherwise offline.
+defaults:
+  - base_wandb

@@ -1,0 +1,2 @@
+# Keep every activation: the fastest.
+recompute_every: 0

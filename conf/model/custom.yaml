@@ -1,0 +1,3 @@
+# Your own class: model=custom model._target_=my_package.MyClass +model.KEY=VALUE
+defaults:
+  - base_custom

@@ -1,0 +1,3 @@
+# Adam with decoupled weight decay.
+defaults:
+  - base_adamw

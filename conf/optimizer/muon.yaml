@@ -1,0 +1,3 @@
+# Muon for the hidden matrices and AdamW for the rest, on one learning rate.
+defaults:
+  - base_muon

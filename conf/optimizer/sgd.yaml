@@ -1,0 +1,5 @@
+# Stochastic gradient descent, with optional momentum.
+defaults:
+  - base_sgd
+
+lr: 0.1

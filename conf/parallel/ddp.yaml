@@ -1,0 +1,3 @@
+# Every rank holds the model; gradients are summed.
+defaults:
+  - base_ddp

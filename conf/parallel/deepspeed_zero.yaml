@@ -1,0 +1,3 @@
+# DeepSpeed ZeRO, stage 1, 2 or 3.
+defaults:
+  - base_deepspeed_zero

@@ -1,0 +1,3 @@
+# Weights, gradients and optimizer state are sharded over all ranks (FSDP2).
+defaults:
+  - base_fsdp

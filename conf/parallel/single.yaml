@@ -1,0 +1,3 @@
+# One process.
+defaults:
+  - base_single

@@ -1,0 +1,3 @@
+# Dragon's neurons are split over the ranks.
+defaults:
+  - base_tensor

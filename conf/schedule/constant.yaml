@@ -1,0 +1,3 @@
+# The peak rate throughout.
+defaults:
+  - base_constant

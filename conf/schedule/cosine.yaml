@@ -1,0 +1,3 @@
+# Half a cosine down to final_scale.
+defaults:
+  - base_cosine

@@ -1,0 +1,3 @@
+# Times gamma at every step.
+defaults:
+  - base_exponential

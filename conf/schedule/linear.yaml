@@ -1,0 +1,3 @@
+# A line down to final_scale.
+defaults:
+  - base_linear

@@ -1,0 +1,3 @@
+# Times gamma every step_size steps.
+defaults:
+  - base_step

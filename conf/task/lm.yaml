@@ -1,0 +1,3 @@
+# Predict the next token, in independent windows.
+defaults:
+  - base_lm

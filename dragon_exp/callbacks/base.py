@@ -1,0 +1,23 @@
+"""Lightning's callback, typed for our module and with one more hook."""
+
+from typing import cast
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from dragon_exp.parallel.base import Strategy
+from dragon_exp.tasks.module import Experiment
+
+
+class StepCallback(Callback):
+    module: Experiment
+    strategy: Strategy
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self.module, self.strategy = cast(Experiment, pl_module), cast(Strategy, trainer.strategy)
+
+    def on_step_end(self) -> None:
+        """After an update and its validation, if it has one; also after step 0's validation."""
+
+    @property
+    def state_key(self) -> str:
+        return type(self).__name__  # no module path, so that checkpoints outlive a move

@@ -1,0 +1,73 @@
+"""The callbacks of a run, in the order in which they must act."""
+
+from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import Checkpoint
+
+from dragon_exp.callbacks.base import StepCallback
+from dragon_exp.callbacks.checkpoints import Checkpoints
+from dragon_exp.callbacks.early_stopping import EarlyStopping
+from dragon_exp.callbacks.freezing import Freezing
+from dragon_exp.callbacks.progress import ProgressReport
+from dragon_exp.callbacks.record import Record
+from dragon_exp.callbacks.samples import Samples
+from dragon_exp.callbacks.throughput import Throughput
+from dragon_exp.callbacks.wandb_logger import CopyToWandb, WandbLogger
+from dragon_exp.config.fields import Custom
+from dragon_exp.config.instantiate import instantiate
+from dragon_exp.config.model import LmConfig
+from dragon_exp.config.run import EarlyStoppingConfig, SamplesConfig
+from dragon_exp.config.schema import Config
+from dragon_exp.data.contracts import Dataset
+from dragon_exp.errors import UsageError
+from dragon_exp.runs.folder import RunFolder
+
+
+def users_callbacks(config: Config) -> list[Callback]:
+    made = []
+    for name, node in config.callbacks.items():
+        if isinstance(node, Custom):
+            made.append(instantiate(node, f"callbacks.{name}"))
+            if not isinstance(made[-1], Callback):
+                raise UsageError(f"callbacks.{name} is not a lightning.pytorch.Callback.")
+            if isinstance(made[-1], Checkpoint):
+                raise UsageError(f"callbacks.{name}: use the checkpoint.* keys to save a run.")
+    return made
+
+
+def sample_configs(config: Config, dataset: Dataset) -> list[SamplesConfig]:
+    """The samples to write. The default one goes quietly where there is no text to write."""
+    nodes = {k: v for k, v in config.callbacks.items() if isinstance(v, SamplesConfig)}
+    tokenizer = getattr(dataset, "tokenizer", None)
+    writes_text = tokenizer is not None and hasattr(config.data, "seq_len")
+    writes_text &= isinstance(config.task, LmConfig)
+    for name, node in nodes.items():
+        if node != SamplesConfig() and not writes_text:
+            raise UsageError(f"callbacks.{name} needs task=lm and text data. Remove its keys.")
+        if node != SamplesConfig() and tokenizer and not len(tokenizer.encode([node.prompt])[0]):
+            raise UsageError(f"callbacks.{name}.prompt has no tokens. Give at least one word.")
+    return list(nodes.values()) if writes_text else []
+
+
+def step_callbacks(
+    config: Config,
+    dataset: Dataset,
+    folder: RunFolder,
+    record: Record | None,
+    logger: WandbLogger | None,
+) -> list[StepCallback]:
+    """A step's row is complete before it is written, and written before its checkpoint is."""
+    clock = Throughput()
+    stoppers = [n for n in config.callbacks.values() if isinstance(n, EarlyStoppingConfig)]
+    samplers = [
+        Samples(node, folder, dataset.tokenizer, config.data.seq_len, clock.pause)  # type: ignore[attr-defined]
+        for node in sample_configs(config, dataset)
+    ]
+    return [
+        *([Freezing()] if any(group.freezes for group in config.groups.values()) else []),
+        *map(EarlyStopping, stoppers),
+        clock,
+        *([record, ProgressReport()] if record else []),
+        Checkpoints(folder, clock.pause),
+        *samplers,
+        *([CopyToWandb(logger, samplers)] if logger else []),
+    ]

@@ -1,0 +1,67 @@
+"""A progress bar on a terminal, and plain lines elsewhere."""
+
+import logging
+import math
+import sys
+import time
+from datetime import timedelta
+from typing import Any
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from dragon_exp.callbacks.base import StepCallback
+from dragon_exp.runs.console import log
+
+_LINE_SECONDS = 10
+
+
+class ProgressReport(StepCallback):
+    """For rank 0."""
+
+    def __init__(self) -> None:
+        self.bar: Progress | None = None
+        self._printed = -math.inf
+
+    def on_fit_start(self, *_: Any) -> None:
+        self._start: tuple[int, float] | None = None
+        if sys.stdout.isatty():
+            columns = (MofNCompleteColumn(), BarColumn(20), TextColumn("{task.description}"))
+            self.bar = Progress(*columns, transient=True, refresh_per_second=4)
+            total = self.module.config.trainer.max_steps
+            self._task = self.bar.add_task("starting", total=total, completed=self.module.step)
+            self.bar.start()
+
+    def on_validation_start(self, *_: Any) -> None:
+        if self.bar:
+            self.bar.update(self._task, description="validating")
+
+    def on_step_end(self) -> None:
+        module, row, now = self.module, self.module.row, time.monotonic()
+        self._start = self._start or (module.step, now)
+        if self.bar:
+            self.bar.update(self._task, completed=module.step)
+        if not module.writes_row:
+            return
+        total, parts = module.config.trainer.max_steps, []
+        for key, form in (
+            ("train/loss", "loss {:.4f}"),
+            ("val/loss", "val {:.4f}"),
+            ("perf/tokens_per_second", "{:,.0f} tokens/s"),
+        ):
+            if key in row:
+                parts.append(form.format(row[key]))
+        if self._start[0] < module.step < total:
+            pace = (now - self._start[1]) / (module.step - self._start[0])
+            parts.append(f"{timedelta(seconds=round(pace * (total - module.step)))} left")
+        if self.bar:
+            self.bar.update(self._task, description="  ".join(parts))
+        shown = "val/loss" in row or (not self.bar and now > self._printed + _LINE_SECONDS)
+        self._printed = now if shown else self._printed
+        line = f"step {module.step:>{len(str(total))}}/{total}  {'  '.join(parts)}"
+        log.log(logging.INFO if shown else logging.DEBUG, line)
+
+    def teardown(self, *_: Any, **__: Any) -> None:
+        if self.bar:
+            self.bar.stop()
+
+    on_exception = teardown

@@ -1,0 +1,55 @@
+"""How fast the steps go, apart from validation, checkpoints and samples."""
+
+import time
+from typing import Any
+
+from dragon_exp.callbacks.base import StepCallback
+from dragon_exp.config.model import TextConfig
+from dragon_exp.runtime.devices import wait_for
+
+
+class Throughput(StepCallback):
+    """The clock runs across steps and is read only where the host waits for the device anyway."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0  # of steps, over the whole run
+        self._since: float | None = None
+        self._steps, self._elapsed = 0, 0.0
+
+    def on_train_batch_start(self, *_: Any) -> None:
+        self._steps += 1
+        if self._since is None:
+            self._since = time.perf_counter()
+
+    def on_validation_start(self, *_: Any) -> None:
+        self.pause()
+
+    def pause(self) -> None:
+        """Stop the clock until the next step starts."""
+        if self._since is not None:
+            wait_for(self.strategy.root_device)
+            elapsed, self._since = time.perf_counter() - self._since, None
+            self._elapsed += elapsed
+            self.seconds += elapsed
+
+    def on_step_end(self) -> None:
+        module, data = self.module, self.module.config.data
+        if not module.writes_row:
+            return
+        self.pause()
+        module.log("perf/train_seconds", self.seconds)
+        tokens = data.batch_size * data.seq_len if isinstance(data, TextConfig) else None
+        if tokens:
+            module.log("train/tokens", module.step * tokens)
+        if self._steps:
+            step_seconds = self._elapsed / self._steps
+            module.log("perf/step_seconds", step_seconds)
+            if tokens:
+                module.log("perf/tokens_per_second", tokens / step_seconds)
+        self._steps, self._elapsed = 0, 0.0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"seconds": self.seconds}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.seconds = state_dict["seconds"]

@@ -1,0 +1,37 @@
+"""`export RUN --out FILE`"""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from dragon_exp.cli.options import Parser, add_run, command_parser
+from dragon_exp.runs.stored import find_stored
+
+
+def parser() -> Parser:
+    parser = command_parser("export")
+    add_run(parser, device=False)
+    add = parser.add_argument
+    add("--out", required=True, metavar="FILE", help="the file to write")
+    add(
+        "--format",
+        choices=["safetensors", "bdh"],
+        default="safetensors",
+        help="safetensors with config and tokenizer, or a state dict for the BDH authors' code",
+    )
+    add("--force", action="store_true", help="replace FILE if it exists")
+    return parser
+
+
+def run(options: argparse.Namespace) -> dict[str, Any]:
+    stored = find_stored(options.run)
+    from dragon_exp.workflows.export import export
+
+    return export(stored, Path(options.out).expanduser(), options.format, options.force)
+
+
+def show(report: dict[str, Any]) -> None:
+    print(f"Wrote {report['path']} ({report['bytes'] / 1e6:,.1f} MB, step {report['step']})")
+    if "bdh_config" in report:
+        arguments = ", ".join(f"{key}={value}" for key, value in report["bdh_config"].items())
+        print(f"Their code loads it into BDH(BDHConfig({arguments}))")

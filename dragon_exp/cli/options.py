@@ -1,0 +1,62 @@
+"""Options that several commands share."""
+
+import argparse
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+from dragon_exp.errors import UsageError
+
+if TYPE_CHECKING:
+    from dragon_exp.config.schema import Config
+
+PROGRAM = "python -m dragon_exp"
+COMMANDS = {
+    "prepare": "Tokenize and cache the data, ahead of a cluster job.",
+    "eval": "Measure a trained model's loss.",
+    "generate": "Continue a prompt with a trained model.",
+    "export": "Write a trained model as one file.",
+}
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. See {self.prog} --help.")
+
+
+def command_parser(name: str) -> Parser:
+    parser = Parser(f"{PROGRAM} {name}", description=COMMANDS[name], allow_abbrev=False)
+    parser.add_argument("--json", action="store_true", help="print one JSON document")
+    return parser
+
+
+def add_trust(parser: Parser) -> None:
+    parser.add_argument(
+        "--trust-code", action="store_true", help="import the classes that a stored config names"
+    )
+
+
+def add_config(parser: Parser) -> None:
+    add = parser.add_argument
+    add("overrides", nargs="*", metavar="KEY=VALUE", help="a group's choice, or a key's value")
+    add("--config-dir", "-cd", metavar="DIR", help="a folder with your own groups and modules")
+    add("--config-path", "-cp", metavar="DIR", help="start from this folder's config, as a run's")
+    add("--config-name", "-cn", metavar="NAME", default="config", help="that config's name")
+    add_trust(parser)
+
+
+def add_run(parser: Parser, device: bool = True) -> None:
+    parser.add_argument("run", metavar="RUN", help="a run folder, a checkpoint or an exported file")
+    if device:
+        parser.add_argument("--device", choices=["auto", "cpu", "cuda", "mps"], default="auto")
+        add_trust(parser)
+
+
+def config_of(options: argparse.Namespace) -> "Config":
+    from dragon_exp.config.compose import Sources
+    from dragon_exp.workflows.configure import checked, configure
+
+    if options.config_dir:
+        sys.path.append(str(Path(options.config_dir).expanduser().resolve()))
+    sources = Sources(options.config_dir, options.config_path, options.config_name)
+    return checked(configure(options.overrides, sources, options.trust_code))

@@ -1,0 +1,28 @@
+"""`prepare [overrides]`"""
+
+import argparse
+from typing import Any
+
+from dragon_exp.cli.options import Parser, add_config, command_parser, config_of
+
+
+def parser() -> Parser:
+    parser = command_parser("prepare")
+    add_config(parser)
+    return parser
+
+
+def run(options: argparse.Namespace) -> dict[str, Any]:
+    config = config_of(options)
+    from dragon_exp.workflows.prepare import prepare
+
+    return prepare(config)
+
+
+def show(report: dict[str, Any]) -> None:
+    if "cache" in report:
+        print(
+            f"{report['train_tokens']:,} tokens to train on and {report['val_tokens']:,} to "
+            f"validate on, {'found cached' if report['cached'] else 'written'} in {report['cache']}"
+        )
+    print(f"Fingerprint {report['fingerprint']}")

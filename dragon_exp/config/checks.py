@@ -1,0 +1,144 @@
+"""Checks that span several keys, and need no model, data or device."""
+
+import io
+import re
+from urllib.parse import urlsplit
+
+from dragon_exp.config import parallel as kinds
+from dragon_exp.config.fields import Custom, keys_of
+from dragon_exp.config.instantiate import custom_nodes
+from dragon_exp.config.layout import Machine, resolve_layout
+from dragon_exp.config.model import DragonConfig, GptConfig, SizedModel, TextConfig
+from dragon_exp.config.optim import MuonConfig, NoamConfig
+from dragon_exp.config.run import EarlyStoppingConfig
+from dragon_exp.config.schema import Config
+from dragon_exp.errors import UsageError
+
+
+def check(config: Config) -> None:
+    for part in (_model, check_data, _optimization, _parallel, _run, _credentials):
+        part(config)
+
+
+def _model(config: Config) -> None:
+    model = config.model
+    if isinstance(model, SizedModel):
+        key = "n_neurons" if isinstance(model, DragonConfig) else "n_embd"
+        if getattr(model, key) % (2 * model.n_head):
+            raise UsageError(
+                f"model.{key} ({getattr(model, key)}) must be a multiple of twice model.n_head "
+                f"({2 * model.n_head}), since each head rotates pairs."
+            )
+    if isinstance(model, DragonConfig) and model.decay_slopes is not None:
+        if model.decay == "none":
+            raise UsageError("model.decay_slopes needs model.decay=alibi or learned.")
+        if len(model.decay_slopes) != model.n_head:
+            raise UsageError(f"model.decay_slopes needs a slope for each of {model.n_head} heads.")
+
+
+def check_data(config: Config) -> None:
+    data = config.data
+    if not isinstance(data, TextConfig):
+        return
+    try:
+        io.TextIOWrapper(io.BytesIO(), data.encoding)
+    except LookupError:
+        raise UsageError(
+            f"data.encoding={data.encoding} is not a text encoding. Try utf-8, cp1252 or utf-16."
+        ) from None
+    if data.url is not None and not re.fullmatch("[0-9a-f]{64}", data.sha256 or ""):
+        raise UsageError("data.url needs data.sha256, in 64 lower-case hexadecimal digits.")
+    if data.sha256 is not None and data.url is None:
+        raise UsageError("data.sha256 checks a download. Set data.url too, or remove it.")
+    if data.val_path is not None and data.val_fraction != TextConfig().val_fraction:
+        raise UsageError("data.val_fraction has no effect beside data.val_path. Set only one.")
+
+
+def _optimization(config: Config) -> None:
+    optimizer = config.optimizer
+    if optimizer.clip_norm is not None and optimizer.clip_value is not None:
+        raise UsageError(
+            "optimizer.clip_norm and optimizer.clip_value are both set. Set one of them to null."
+        )
+    patterns = {f"groups.{name}.match": group.match for name, group in config.groups.items()}
+    if isinstance(optimizer, MuonConfig):
+        patterns["optimizer.match"] = optimizer.match
+    for key, pattern in patterns.items():
+        if pattern and pattern.startswith("re:"):
+            try:
+                re.compile(pattern.removeprefix("re:"))
+            except re.error as error:
+                raise UsageError(f"{key} is not a regular expression: {error}.") from None
+    for name, group in config.groups.items():
+        if None not in (group.freeze_from, group.freeze_until) and not group.frozen_at(
+            group.freeze_from or 0
+        ):
+            raise UsageError(f"groups.{name}.freeze_until must be above its freeze_from.")
+    for schedule in (config.schedule, *(group.schedule for group in config.groups.values())):
+        needs_size = isinstance(schedule, NoamConfig) and schedule.model_size is None
+        if needs_size and not isinstance(config.model, SizedModel):
+            raise UsageError("The noam schedule needs its model_size with your own model.")
+
+
+def _parallel(config: Config) -> None:
+    parallel = config.parallel
+    if parallel.name == "single":
+        if parallel.devices not in ("auto", 1) or parallel.num_nodes > 1:
+            raise UsageError("parallel=single is one process. For more, use parallel=ddp or fsdp.")
+        if parallel.backend != "auto":
+            raise UsageError("parallel.backend has no effect on one process. Use parallel=ddp.")
+    if isinstance(parallel, kinds.TensorConfig) and isinstance(config.model, GptConfig):
+        raise UsageError(
+            f"parallel={parallel.name} splits Dragon's neurons, and does not split a GPT. "
+            "Use parallel=fsdp."
+        )
+    if isinstance(parallel, kinds.TensorConfig) and isinstance(config.optimizer, Custom):
+        raise UsageError(
+            f"Under parallel={parallel.name} your optimizer would see parts of matrices, and "
+            "might compute something else. Use parallel=fsdp."
+        )
+    if isinstance(parallel, kinds.HybridConfig):
+        unused = kinds.DdpConfig() if parallel.data_parallel == "fsdp" else kinds.FsdpConfig()
+        for key in keys_of(unused).keys() - keys_of(kinds.ParallelConfig).keys():
+            if getattr(parallel, key) != getattr(unused, key):
+                raise UsageError(f"parallel.{key} needs parallel.data_parallel={unused.name}.")
+    if isinstance(parallel, kinds.ZeroConfig):
+        if isinstance(config.optimizer, MuonConfig | Custom):
+            raise UsageError(
+                "ZeRO gives the optimizer flat slices of the weights, which suits only adamw, "
+                "bitnet and sgd. Muon needs whole matrices. Use parallel=fsdp."
+            )
+        for name, group in config.groups.items():
+            if group.freezes and not group.always_frozen and group.freeze_until != 0:
+                raise UsageError(
+                    f"ZeRO cannot freeze or thaw groups.{name} in mid-run. Use parallel=fsdp."
+                )
+    if parallel.name == "single" or parallel.devices != "auto":
+        # The sizes do not depend on the machine then, so check them on one that lacks nothing.
+        mps = config.trainer.accelerator == "mps"
+        resolve_layout(config, Machine(gpus=0 if mps else 2**20, bf16=True, mps=mps))
+
+
+def _run(config: Config) -> None:
+    trainer, name = config.trainer, config.run.name
+    if trainer.max_seconds == 0:
+        raise UsageError("trainer.max_time must be above 0.")
+    if name is not None and config.run.dir is None and name in ("", ".", "..", "latest"):
+        raise UsageError(f"run.name={name} cannot name a folder of its own. Choose another.")
+    for key, callback in config.callbacks.items():
+        if isinstance(callback, EarlyStoppingConfig) and not trainer.val_every:
+            raise UsageError(f"callbacks.{key} needs validations. Set trainer.val_every.")
+
+
+def _credentials(config: Config) -> None:
+    """The config is stored in the run and sent to W&B, so it must hold no secret."""
+    secret = re.compile(r"(^|_)(api_?key|password|secret|(access|auth|hf)_token)$")
+    for key, node in custom_nodes(config):
+        for name, value in node.arguments.items():
+            if value and isinstance(value, str) and secret.search(str(name).lower()):
+                raise UsageError(
+                    f"{key}.{name} would be stored with the run. Have your class read it from "
+                    "the environment."
+                )
+    if isinstance(config.data, TextConfig) and urlsplit(config.data.url or "").username:
+        raise UsageError("data.url holds a login. Download the file yourself and set data.path.")

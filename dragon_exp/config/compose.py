@@ -1,0 +1,203 @@
+"""Hydra composition, with overrides taken as people type them and errors they can act on."""
+
+import re
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, cast
+
+import hydra
+import yaml
+from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf.errors import OmegaConfBaseException
+
+from dragon_exp.config.parse import alternatives, known_keys, to_dict, unknown_key
+from dragon_exp.config.schema import CHOICES, Config
+from dragon_exp.errors import UsageError, suggest
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# conf/ is inside the package in a wheel, and beside it in a checkout.
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+
+
+@dataclass(frozen=True)
+class Sources:
+    """Where configs come from, as in Hydra's flags of the same names."""
+
+    config_dir: str | None = None  # more groups and choices, beside the built-in ones
+    config_path: str | None = None  # the folder of the primary config, such as a run's
+    config_name: str = "config"
+
+
+@cache
+def group_choices() -> dict[str, list[str]]:
+    """The built-in groups and their choices."""
+    found: dict[str, list[str]] = {}
+    for file in sorted(CONF.glob("*/*.yaml")):
+        found.setdefault(file.parent.name, []).append(file.stem)
+    return found
+
+
+def compose_groups(
+    overrides: Sequence[str], sources: Sources, model: Mapping[str, Any] | None = None
+) -> tuple[DictConfig, dict[str, str | None]]:
+    """The composed config, and the choice made in each group. `model` replaces the preset."""
+    _register_schemas()
+    typed = [_as_typed(override) for override in overrides]
+    if model is not None:
+        ConfigStore.instance().store(group="model", name="_inherited", node=dict(model))
+        typed.insert(0, "model=_inherited")
+    given = [_folder(path) for path in (sources.config_path, sources.config_dir) if path]
+    name = sources.config_name.removesuffix(".yaml")
+    is_builtin = sources.config_path is None and name == "config"
+    primary = CONF if is_builtin or not given else given[0]
+    search = ",".join(_quote(f"file://{folder}") for folder in [*given, CONF] if folder != primary)
+    with _own_hydra(primary), _explained(overrides):
+        if not is_builtin:
+            name, typed = _open_groups(primary, name, typed)
+        config = hydra.compose(name, [*typed, f"hydra.searchpath=[{search}]"], True)
+    choices = dict(config.hydra.runtime.choices)
+    with open_dict(config):
+        del config["hydra"]
+    return config, choices
+
+
+def resolve(config: Mapping[Any, Any]) -> dict[str, Any]:
+    """A plain mapping, with interpolations filled in."""
+    if not isinstance(config, DictConfig):
+        return dict(config)
+    with _explained([]):
+        plain = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    return cast(dict[str, Any], plain)
+
+
+def escaped(value: Any) -> Any:
+    """A plain value whose text OmegaConf will not take for interpolations."""
+    return _substitute(value, r"(\\*)\$\{", r"\1\1\\${")
+
+
+def unescaped(value: Any) -> Any:
+    """The inverse of `escaped`. Unlike `resolve`, it never calls a resolver for a stored file."""
+    return _substitute(value, r"(\\*)\1\\\$\{", r"\1${")
+
+
+def _substitute(value: Any, pattern: str, replacement: str) -> Any:
+    if isinstance(value, dict):
+        return {key: _substitute(item, pattern, replacement) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_substitute(item, pattern, replacement) for item in value]
+    return re.sub(pattern, replacement, value) if isinstance(value, str) else value
+
+
+@cache
+def _register_schemas() -> None:
+    """Offer each dataclass's defaults to the YAML files, as `base_NAME`."""
+    store = ConfigStore.instance()
+    top = {key: value for key, value in to_dict(Config()).items() if key not in CHOICES}
+    store.store(name="base_config", node={**top, "callbacks": {}})
+    for group, choices in CHOICES.items():
+        for name, cls in choices.items():
+            store.store(group=group, name=f"base_{name}", node=to_dict(cls()))
+
+
+def _open_groups(folder: Path, name: str, overrides: list[str]) -> tuple[str, list[str]]:
+    """Let `parallel=fsdp` replace a node of a config that has no defaults list, as a run's."""
+    file = folder / f"{name}.yaml"
+    if not file.is_file():
+        raise UsageError(f"There is no config {file}.")
+    node = cast(dict[str, Any], OmegaConf.to_container(OmegaConf.load(file)))
+    if "defaults" in node:
+        return name, overrides
+    chosen = {override.partition("=")[0] for override in overrides} & group_choices().keys()
+    kept = {key: value for key, value in node.items() if key not in chosen}
+    ConfigStore.instance().store(name="_stored", node=kept)
+    return "_stored", ["+" * (each.partition("=")[0] in chosen) + each for each in overrides]
+
+
+@contextmanager
+def _own_hydra(folder: Path) -> Iterator[None]:
+    """Compose from `folder`, also inside a caller's own Hydra application."""
+    instance = GlobalHydra.instance()
+    callers, instance.hydra = instance.hydra, None
+    try:
+        with (
+            hydra.initialize_config_dir(str(folder), version_base="1.3"),
+            warnings.catch_warnings(),
+        ):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        GlobalHydra.instance().hydra = callers
+
+
+def _folder(path: str) -> Path:
+    folder = Path(path).expanduser().resolve()
+    if not folder.is_dir():
+        raise UsageError(f"There is no config folder {path}.")
+    return folder
+
+
+def _quote(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+def _as_typed(override: str) -> str:
+    """Let schema keys go without a `+`, and text go without Hydra's quotes."""
+    key, equals, value = override.partition("=")
+    if key.startswith("~"):
+        return override
+    if not equals:
+        raise UsageError(f"{override} is not an override. Write KEY=VALUE; see --help.")
+    key = key.lstrip("+")
+    if key in group_choices():
+        return f"{key}={value}"  # `+experiment=x` is a habit from other Hydra projects
+    pattern = re.sub(r"^(groups|callbacks)\.[^.]+\.", r"\1.*.", key)
+    hint = known_keys().get(pattern)
+    if hint is None:
+        is_open = key.startswith(("groups.", "callbacks.")) or key.endswith("._target_")
+        return f"++{key}={value}" if is_open else override
+    is_literal = value == "null" or re.fullmatch(r"'.*'|\".*\"", value, re.DOTALL)
+    if str in alternatives(hint) and not is_literal:
+        value = _quote(value)
+    elif hint == list[str] and not re.search("['\"]", value):
+        items = [item.strip() for item in value.removeprefix("[").removesuffix("]").split(",")]
+        value = f"[{','.join(_quote(item) for item in items if item)}]"
+    return f"++{key}={value}"
+
+
+@contextmanager
+def _explained(overrides: Sequence[str]) -> Iterator[None]:
+    try:
+        yield
+    except MissingConfigException as error:
+        group, _, choice = (error.missing_cfg_file or "").rpartition("/")
+        options = [name for name in error.options or [] if not name.startswith(("base_", "_"))]
+        if not options:
+            raise UsageError(str(error).partition("\n")[0]) from None
+        raise UsageError(
+            f"There is no {group}={choice}.{suggest(choice, options)} "
+            f"The choices: {', '.join(options)}."
+        ) from None
+    except OverrideParseException as error:
+        raise UsageError(
+            f"Cannot read the override {error.override}. Quote its value twice: KEY=\"'VALUE'\"."
+        ) from None
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeError) as error:
+        if found := re.match(
+            r"Could not override '(.+?)'\.\s+To append to your config", str(error)
+        ):
+            advice = unknown_key(found[1], group_choices())
+            if any(re.search(r"=custom$|_target_=", override) for override in overrides):
+                advice = UsageError(f"{advice} A key of your own class takes a +.")
+            raise advice from None
+        if found := re.match(r"Ambiguous value for argument '\+*(.*)'", str(error)):
+            raise UsageError(f"{found[1]} has several values. Give one.") from None
+        cause = error if str(error) else error.__cause__
+        raise UsageError("\n".join(str(cause).strip().splitlines()[:4])) from None

@@ -1,0 +1,47 @@
+"""Users' own classes, named by `_target_`."""
+
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import hydra.utils
+from hydra.errors import InstantiationException
+
+from dragon_exp.config.compose import escaped
+from dragon_exp.config.fields import Custom
+from dragon_exp.config.schema import Config
+from dragon_exp.errors import UsageError
+
+
+def instantiate(node: Custom, key: str, *args: Any, **offered: Any) -> Any:
+    """Call the target with the node's own keys, and those of `offered` that it has a name for."""
+    try:
+        target = hydra.utils.get_object(node._target_)
+        nested = hydra.utils.instantiate(escaped(node.arguments), _convert_="all")
+    except (ImportError, ValueError, InstantiationException) as error:
+        raise UsageError(
+            f"Cannot load {key}._target_={node._target_}: {error.__cause__ or error}. "
+            "It must be importable from the current folder, --config-dir or PYTHONPATH."
+        ) from None
+    try:
+        signature = inspect.signature(target)
+        wanted = {k: v for k, v in offered.items() if k in signature.parameters and v is not None}
+        call = signature.bind(*args, **wanted | nested)
+    except TypeError as error:
+        raise UsageError(f"The keys of {key} do not fit {node._target_}: {error}.") from None
+    return target(*call.args, **call.kwargs)
+
+
+def custom_nodes(config: Config) -> Iterator[tuple[str, Custom]]:
+    """Each node that names a user's class, with its key."""
+    nodes = vars(config) | {f"callbacks.{name}": node for name, node in config.callbacks.items()}
+    return ((key, node) for key, node in nodes.items() if isinstance(node, Custom))
+
+
+def require_trust(node: object, source: object, trusted: bool) -> None:
+    """A stored config may name any code, so only its user can allow the import."""
+    if isinstance(node, Custom) and not trusted:
+        raise UsageError(
+            f"Opening {source} would import and run {node._target_}. If you trust it, pass "
+            "--trust-code (in Python, trust_code=True)."
+        )

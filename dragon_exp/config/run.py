@@ -1,0 +1,101 @@
+"""Schema: the loop, its callbacks, and what a run stores and reports."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from dragon_exp.config.fields import Node, execution, result
+from dragon_exp.errors import UsageError
+
+
+@dataclass
+class TrainerConfig:
+    max_steps: int = result(500, "Optimizer updates. It may be raised to train on.", least=1)
+    stop_at: int | None = execution(None, "Save and stop at this step.", least=1)
+    max_time: float | str | None = execution(
+        None, "Save and stop after this long: seconds, `90m`, `2h` or `[DD:]HH:MM:SS`.", above=0
+    )
+    val_every: int | None = execution(
+        250, "Steps between validations, besides the first and last; 0 or null is none.", least=0
+    )
+    log_every: int = execution(10, "Steps between rows of metrics.", least=1)
+    accelerator: Literal["auto", "cuda", "mps", "cpu"] = execution("auto", "Kind of device.")
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = result(
+        "auto", "Dtype of the products: `auto` is bf16 on a GPU that has it, otherwise fp32."
+    )
+    compile: bool = execution(False, "Run the model and its loss through `torch.compile`.")
+
+    @property
+    def max_seconds(self) -> float | None:
+        if not isinstance(self.max_time, str):
+            return self.max_time
+        units = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+        if found := re.fullmatch(r"(\d+(?:\.\d+)?)([smhd]?)", self.max_time):
+            return float(found[1]) * units[found[2] or "s"]
+        if re.fullmatch(r"\d+(:\d+){2,3}", self.max_time):
+            parts = reversed(self.max_time.split(":"))
+            return sum(int(part) * unit for part, unit in zip(parts, units.values(), strict=False))
+        raise UsageError(
+            f"trainer.max_time={self.max_time} is not a duration. "
+            "Give seconds, 90m, 2h or HH:MM:SS."
+        )
+
+
+@dataclass
+class CheckpointConfig:
+    every: int | None = execution(500, "Steps between checkpoints; 0 or null is none.", least=0)
+    every_minutes: float | None = execution(30.0, "Also save when this long has passed.", above=0)
+    keep_last: int = execution(2, "Newest checkpoints kept.", least=1)
+    keep_best: bool | int = execution(1, "Checkpoints kept for their validation loss.", least=0)
+    format: Literal["full", "sharded"] = execution(
+        "full", "Whole tensors written by rank 0, or a shard by each rank."
+    )
+    async_write: bool = execution(False, "Write from a copy in memory while training goes on.")
+
+
+@dataclass
+class RunConfig:
+    root: str = execution("outputs", "The folder that holds runs.")
+    name: str | None = execution(None, "The run's name; null is a new one, or the SLURM job's.")
+    dir: str | None = execution(None, "The run's folder; null is `root/name`.")
+    tags: list[str] = execution([], "Labels, for W&B.")
+    mode: Literal["auto", "fresh", "resume"] = execution(
+        "auto", "`auto` continues a run if there is one; the others insist."
+    )
+    init_from: str | None = result(
+        None, "Start from the weights of a run, a checkpoint, an export or a BDH state dict."
+    )
+
+
+@dataclass
+class WandbConfig(Node):
+    name: str = "wandb"
+    project: str | None = execution(None, "W&B project; null is WANDB_PROJECT or `dragon_exp`.")
+    entity: str | None = execution(None, "W&B team or user.")
+    group: str | None = execution(None, "W&B group.")
+    mode: Literal["auto", "online", "offline", "disabled"] = execution(
+        "auto", "`auto` is WANDB_MODE if set, else online when logged in, else offline."
+    )
+
+
+@dataclass
+class NoLoggerConfig(Node):
+    name: str = "none"
+
+
+@dataclass
+class EarlyStoppingConfig(Node):
+    name: str = "early_stopping"
+    monitor: str = result("val/loss", "The validation metric to watch.")
+    mode: Literal["min", "max"] = result("min", "Which way is better.")
+    patience: int = result(3, "Validations without a gain before the run ends.", least=1)
+    min_delta: float = result(0.0, "The least change that counts as a gain.", least=0)
+
+
+@dataclass
+class SamplesConfig(Node):
+    name: str = "samples"
+    every: int | None = execution(None, "Steps between samples, besides the last.", least=1)
+    prompt: str = execution("\n", "The text to continue.")
+    tokens: int = execution(200, "Tokens in a sample.", least=1)
+    temperature: float = execution(0.8, "Sampling temperature; 0 is greedy.", least=0)

@@ -1,0 +1,49 @@
+"""What the result and execution tags say of two configs."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from dragon_exp.config.fields import Custom, Node, keys_of
+from dragon_exp.config.parse import to_dict
+from dragon_exp.config.run import EarlyStoppingConfig
+from dragon_exp.config.schema import Config
+
+
+def result_keys(config: Config) -> dict[str, Any]:
+    """Every dotted key that decides the result, but those that the data's fingerprint covers."""
+    found = dict(_walk(config, ""))
+    if len(config.groups) > 1:
+        found["the order of groups"] = list(config.groups)  # the last match wins
+    if any(isinstance(callback, EarlyStoppingConfig) for callback in config.callbacks.values()):
+        found["trainer.val_every"] = config.trainer.val_every  # it decides where the run ends
+    return found
+
+
+def differences(before: dict[str, Any], after: dict[str, Any]) -> dict[str, str]:
+    """'key: old -> new' for each key that differs. A missing key counts as null."""
+    return {
+        key: f"{key}: {before.get(key)!r} -> {after.get(key)!r}".replace("None", "null")
+        for key in before | after
+        if before.get(key) != after.get(key)
+    }
+
+
+def _walk(node: Any, prefix: str) -> Iterator[tuple[str, Any]]:
+    # Which layout, logger or callback was chosen is a matter of execution; their keys have tags.
+    if not prefix.startswith(("parallel.", "logger.", "callbacks.")):
+        if isinstance(node, Custom):
+            yield f"{prefix}_target_", node._target_
+            yield from ((prefix + name, value) for name, value in node.arguments.items())
+        elif isinstance(node, Node):
+            yield f"{prefix}name", node.name
+    keys = keys_of(node)
+    for field in dataclasses.fields(node):
+        value, key = getattr(node, field.name), keys.get(field.name)
+        if dataclasses.is_dataclass(value):
+            yield from _walk(value, f"{prefix}{field.name}.")
+        elif isinstance(node, Config) and isinstance(value, dict):
+            for name, entry in value.items():
+                yield from _walk(entry, f"{field.name}.{name}.")
+        elif key and key.tag == "result" and not key.options.get("by_content"):
+            yield prefix + field.name, to_dict(value)

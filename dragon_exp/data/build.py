@@ -1,0 +1,36 @@
+"""The dataset that a config names."""
+
+from dragon_exp.config.instantiate import instantiate
+from dragon_exp.config.model import CustomData, TextConfig
+from dragon_exp.config.schema import Config
+from dragon_exp.data.contracts import Dataset
+from dragon_exp.data.mapped import MappedDataset
+from dragon_exp.data.text import TextDataset
+from dragon_exp.data.tokenizers import load_tokenizer, restore_tokenizer
+from dragon_exp.errors import UsageError
+from dragon_exp.runs.stored import Stored
+from dragon_exp.seeds import seed_generators
+
+
+def build_dataset(config: Config, source: Stored | None = None) -> Dataset:
+    """`source` holds the weights in use. While the name is unchanged, its own tokenizer serves."""
+    data = config.data
+    if isinstance(data, TextConfig):
+        if source and getattr(source.config.data, "tokenizer", None) == data.tokenizer:
+            return TextDataset(data, config.seed, restore_tokenizer(source.tokenizer))
+        return TextDataset(data, config.seed, load_tokenizer(data.tokenizer))
+    assert isinstance(data, CustomData)
+    seed_generators(config.seed)
+    made = instantiate(data, "data", seed=config.seed, batch_size=data.batch_size)
+    if isinstance(made, Dataset):
+        if data.val_fraction != CustomData().val_fraction:
+            raise UsageError(f"{data._target_} has its own validation. Remove data.val_fraction.")
+        if made.validation_rows < 1:
+            raise UsageError(f"{data._target_} must have at least one validation row.")
+        return made
+    if hasattr(made, "__len__") and hasattr(made, "__getitem__"):
+        return MappedDataset(made, data, config.seed)
+    raise UsageError(
+        f"{data._target_} is neither a dragon_exp.Dataset nor a map-style torch dataset. Give it "
+        "__len__ and __getitem__, or batch, validation_batch, validation_rows and fingerprint."
+    )

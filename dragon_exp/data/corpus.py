@@ -1,0 +1,172 @@
+"""Tokenize files once, into a cache that is keyed by their content and memory-mapped."""
+
+import hashlib
+import json
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock
+from numpy.typing import NDArray
+
+from dragon_exp.config.model import TextConfig
+from dragon_exp.data.documents import Piece, kind_of, opened, read_pieces
+from dragon_exp.data.sources import cache_folder, sha256
+from dragon_exp.data.tokenizers import Tokenizer
+from dragon_exp.errors import UsageError
+from dragon_exp.runs.console import log
+from dragon_exp.runs.files import read_json, sync, write_json, write_text
+
+CACHE_FORMAT = 1
+_BATCH = 2**20  # characters tokenized at once
+_LARGE = 2**26  # bytes, from which a file's hash is worth remembering
+_LLM_C_MAGIC = (20240520).to_bytes(4, "little")  # starts the 1 KiB header of llm.c's shards
+
+Block = tuple[NDArray[Any], NDArray[np.bool_] | None]  # tokens, and which of them are learned
+
+
+@dataclass(frozen=True)
+class Corpus:
+    tokens: NDArray[Any]
+    learned: NDArray[np.bool_] | None  # None when no token is masked
+    digest: str  # of the tokens and the mask, so files that read the same have the same one
+    folder: Path
+    was_cached: bool
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def __getitem__(self, span: slice) -> "Corpus":
+        learned = None if self.learned is None else self.learned[span]
+        return Corpus(self.tokens[span], learned, self.digest, self.folder, self.was_cached)
+
+
+def open_corpus(files: Sequence[Path], config: TextConfig, tokenizer: Tokenizer) -> Corpus:
+    cache = cache_folder(config)
+    try:
+        (cache / "tokens").mkdir(parents=True, exist_ok=True)
+        folder = cache / "tokens" / _key(files, config, tokenizer, cache)
+        was_cached = _is_whole(folder)
+        if not was_cached:
+            with FileLock(folder.with_suffix(".lock")):  # other ranks and jobs wait for the first
+                if not _is_whole(folder):
+                    _build(folder, files, config, tokenizer)
+    except OSError as error:
+        raise UsageError(
+            f"Cannot cache tokens: {error}. Set data.cache_dir to a folder with room."
+        ) from None
+    meta = read_json(folder / "meta.json")
+    tokens = _map(folder / "tokens", meta["dtype"])
+    learned = _map(folder / "learned", "bool") if meta["bytes"]["learned"] else None
+    return Corpus(tokens, learned, meta["digest"], folder, was_cached)
+
+
+def _map(file: Path, dtype: str) -> NDArray[Any]:
+    return np.asarray(np.memmap(file, dtype, "r")) if file.stat().st_size else np.empty(0, dtype)
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        sizes = read_json(folder / "meta.json")["bytes"]
+        return all((folder / name).stat().st_size == size for name, size in sizes.items())
+    except (OSError, ValueError):
+        return False
+
+
+def _key(files: Sequence[Path], config: TextConfig, tokenizer: Tokenizer, cache: Path) -> str:
+    fields = [config.text_field, config.prompt_field, config.completion_field]
+    contents = [(kind_of(file), _content_hash(file, cache)) for file in files]
+    recipe = [CACHE_FORMAT, config.encoding, config.separator, fields, tokenizer.definition]
+    return hashlib.sha256(json.dumps([recipe, contents]).encode()).hexdigest()[:32]
+
+
+def _content_hash(file: Path, cache: Path) -> str:
+    try:
+        stat = file.stat()
+        identity = (str(file.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+        note = cache / "tokens" / f"{hashlib.sha256(repr(identity).encode()).hexdigest()}.sha256"
+        if note.is_file():
+            return note.read_text()
+        digest = sha256(file)
+    except OSError as error:
+        raise UsageError(f"Cannot read {file}: {error.strerror}.") from None
+    if stat.st_size >= _LARGE:
+        write_text(note, digest)
+    return digest
+
+
+def _build(folder: Path, files: Sequence[Path], config: TextConfig, tokenizer: Tokenizer) -> None:
+    """Write the tokens, then meta.json, whose presence says that they are complete."""
+    size = sum(file.stat().st_size for file in files)
+    log.info(f"Tokenizing {size / 1e6:,.1f} MB in {len(files):,} file{'s' * (len(files) > 1)}")
+    dtype = np.min_scalar_type(tokenizer.vocab_size - 1).newbyteorder("<")
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    digest, written, masked = hashlib.sha256(), 0, False
+    try:
+        with (folder / "tokens").open("wb") as out, (folder / "learned").open("wb") as mask:
+            for tokens, learned in _blocks(files, config, tokenizer):
+                data = tokens.astype(dtype).tobytes()
+                out.write(data)
+                digest.update(data)
+                if learned is not None and not masked:  # the first prompt: all before was learned
+                    masked = True
+                    for start in range(0, written, _BATCH):
+                        mask.write(b"\1" * min(_BATCH, written - start))
+                if masked:
+                    mask.write(b"\1" * len(tokens) if learned is None else learned.tobytes())
+                written += len(tokens)
+        digest.update(sha256(folder / "learned").encode())
+        sizes = {name: (folder / name).stat().st_size for name in ("tokens", "learned")}
+        for name in sizes:
+            sync(folder / name)
+        meta = {"dtype": dtype.str, "bytes": sizes, "digest": digest.hexdigest()}
+        write_json(folder / "meta.json", meta)
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+
+
+def _blocks(files: Sequence[Path], config: TextConfig, tokenizer: Tokenizer) -> Iterator[Block]:
+    binary = [file for file in files if kind_of(file) == "tokens"]
+    if binary and len(binary) < len(files):
+        raise UsageError(f"{binary[0]} holds tokens, among files of text. Use a glob for one kind.")
+    for file in binary:
+        yield from _stored_tokens(file, config, tokenizer)
+    batch: list[Piece] = []
+    size = 0
+    for piece in [] if binary else read_pieces(files, config):
+        batch.append(piece)
+        size += len(piece.text) + 32  # a short piece costs memory too
+        if size >= _BATCH:
+            yield _encode(batch, tokenizer)
+            batch, size = [], 0
+    if batch:
+        yield _encode(batch, tokenizer)
+
+
+def _encode(pieces: Sequence[Piece], tokenizer: Tokenizer) -> Block:
+    parts = tokenizer.encode([piece.text for piece in pieces])
+    flags = [piece.learned for piece in pieces]
+    learned = None if all(flags) else np.repeat(flags, [len(part) for part in parts])
+    return np.concatenate(parts), learned
+
+
+def _stored_tokens(file: Path, config: TextConfig, tokenizer: Tokenizer) -> Iterator[Block]:
+    """nanoGPT's format: nothing but little-endian uint16."""
+    with opened(file, None) as stream:
+        stream.seek(1024 if stream.read(4) == _LLM_C_MAGIC else 0)
+        while data := stream.read(2**24):
+            if len(data) % 2:
+                raise UsageError(f"{file} has an odd size, so it is not a file of uint16 tokens.")
+            tokens = np.frombuffer(data, dtype="<u2")
+            if tokens.max() >= tokenizer.vocab_size:
+                raise UsageError(
+                    f"{file} has the token {tokens.max()}, but data.tokenizer={config.tokenizer} "
+                    f"has only {tokenizer.vocab_size}. Name the tokenizer that wrote it; nanoGPT's "
+                    "is openai-community/gpt2."
+                )
+            yield tokens, None

@@ -1,0 +1,130 @@
+"""Read files as a stream of short pieces of text, whatever their size."""
+
+import gzip
+import json
+import re
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any, Literal, NamedTuple
+
+from dragon_exp.config.model import TextConfig
+from dragon_exp.errors import UsageError
+
+PIECE = 2**16  # characters
+MAX_LINE = 2**26  # characters in one JSON Lines record
+_LAST_WORD_START = re.compile(r".*\S(?= \S)", re.DOTALL)
+
+
+class Piece(NamedTuple):
+    text: str
+    learned: bool = True  # False for a prompt, which is masked from the loss
+
+
+def kind_of(file: Path) -> Literal["text", "records", "tokens"]:
+    suffix = Path(file.name.lower().removesuffix(".gz")).suffix
+    if suffix in (".jsonl", ".ndjson", ".json"):
+        return "records"
+    return "tokens" if suffix == ".bin" else "text"
+
+
+@contextmanager
+def opened(file: Path, encoding: str | None) -> Iterator[IO[Any]]:
+    """The file as text with universal newlines, or as bytes if there is no encoding."""
+    opener: Any = gzip.open if file.suffix.lower() == ".gz" else open
+    try:
+        with opener(file, "rt" if encoding else "rb", encoding=encoding) as stream:
+            yield stream
+    except UnicodeError as error:
+        raise UsageError(
+            f"{file} is not {encoding} text ({getattr(error, 'reason', error)}). Set data.encoding "
+            "to its encoding, such as cp1252 or utf-16, or leave it out of the path."
+        ) from None
+    except (OSError, EOFError, zlib.error) as error:
+        raise UsageError(f"Cannot read {file}: {getattr(error, 'strerror', 0) or error}.") from None
+
+
+def read_pieces(files: Sequence[Path], config: TextConfig) -> Iterator[Piece]:
+    """Every document, with the separator between each two. A text file is one document."""
+    separator = Piece(config.separator.replace("\\n", "\n").replace("\\t", "\t"))
+    started = False
+    for file in files:
+        documents = _records(file, config) if kind_of(file) == "records" else [_text(file, config)]
+        for document in documents:
+            for index, piece in enumerate(_short(document)):
+                if started and index == 0:
+                    yield separator
+                started = True
+                yield piece
+
+
+def _short(pieces: Iterator[Piece]) -> Iterator[Piece]:
+    """Cut pieces before a word, where a tokenizer splits the whole text too."""
+    rest = Piece("")
+    for piece in pieces:
+        if rest.text and rest.learned != piece.learned:
+            yield rest
+            rest = Piece("")
+        text, start = rest.text + piece.text, 0
+        while len(text) - start > PIECE:
+            found = _LAST_WORD_START.match(text, start, start + PIECE)
+            end = found.end() if found else start + PIECE
+            yield Piece(text[start:end], piece.learned)
+            start = end
+        rest = Piece(text[start:], piece.learned)
+    if rest.text:
+        yield rest
+
+
+def _text(file: Path, config: TextConfig) -> Iterator[Piece]:
+    with opened(file, config.encoding) as stream:
+        while text := stream.read(PIECE):
+            _refuse_nul(text)
+            yield Piece(text)
+
+
+def _refuse_nul(text: str) -> None:
+    if "\0" in text:  # UTF-16 without a byte-order mark is valid UTF-8
+        raise UnicodeError("it has NUL characters")
+
+
+def _records(file: Path, config: TextConfig) -> Iterator[Iterator[Piece]]:
+    with opened(file, config.encoding) as stream:
+        for number, line in enumerate(iter(lambda: stream.readline(MAX_LINE + 1), ""), start=1):
+            _refuse_nul(line)
+            if len(line) > MAX_LINE:
+                raise UsageError(
+                    f"{file}, line {number} is over {MAX_LINE:,} characters. Split the record."
+                )
+            if line.strip():
+                yield iter(_record(line, f"{file}, line {number}", config))
+
+
+def _record(line: str, where: str, config: TextConfig) -> list[Piece]:
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        record, where = None, f"{where} ({getattr(error, 'msg', 'nested too deeply')})"
+    if not isinstance(record, dict):
+        raise UsageError(f"{where} is not a JSON object. JSON Lines has one object on each line.")
+    paired = config.prompt_field in record and config.completion_field in record
+    if config.text_field in record and not (paired and _names_pair(config)):
+        fields = [(config.text_field, True)]
+    elif paired:
+        fields = [(config.prompt_field, False), (config.completion_field, True)]
+    else:
+        raise UsageError(
+            f"{where} has neither {config.text_field!r} nor both {config.prompt_field!r} and "
+            f"{config.completion_field!r}; its fields are {list(record)[:12]}. Set "
+            "data.text_field, or data.prompt_field and data.completion_field."
+        )
+    for name, _ in fields:
+        if not isinstance(record[name], str) or re.search("[\ud800-\udfff]", record[name]):
+            raise UsageError(f"{where}: {name!r} must be Unicode text, not {record[name]!r:.40}.")
+    return [Piece(record[name], learned) for name, learned in fields]
+
+
+def _names_pair(config: TextConfig) -> bool:
+    """Whether the user named the prompt or completion field, which then wins over the text's."""
+    return (config.prompt_field, config.completion_field) != ("prompt", "completion")

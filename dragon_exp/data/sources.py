@@ -1,0 +1,88 @@
+"""Which files a corpus is made of."""
+
+import glob
+import hashlib
+import http.client
+import shutil
+import sysconfig
+import urllib.request
+from pathlib import Path, PurePosixPath
+from urllib.parse import urlsplit
+
+import platformdirs
+
+from dragon_exp.config.model import TextConfig
+from dragon_exp.errors import UsageError
+from dragon_exp.runs.console import log
+from dragon_exp.runs.files import replacing
+
+
+def cache_folder(config: TextConfig) -> Path:
+    if config.cache_dir is None:
+        return platformdirs.user_cache_path("dragon_exp")
+    return Path(config.cache_dir).expanduser()
+
+
+def corpus_files(config: TextConfig) -> tuple[list[Path], list[Path] | None]:
+    """The files to train on, and those to validate on if they are separate."""
+    held_out = None if config.val_path is None else find_files(config.val_path, "data.val_path")
+    if config.path is None and config.url is not None:
+        return [_download(config)], held_out
+    if config.path is None:
+        return sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")), held_out
+    folder = Path(config.path).expanduser()
+    if (folder / "train.bin").is_file():  # a folder that nanoGPT prepared
+        splits_itself = config.val_fraction != TextConfig().val_fraction
+        if held_out is None and (folder / "val.bin").is_file() and not splits_itself:
+            held_out = [folder / "val.bin"]
+        return [folder / "train.bin"], held_out
+    # Validation files that lie in the training folder must not be trained on.
+    excluded = {file.resolve() for file in held_out or []}
+    files = find_files(config.path, "data.path")
+    return [file for file in files if file.resolve() not in excluded] or files, held_out
+
+
+def find_files(pattern: str, key: str) -> list[Path]:
+    """A file, a folder's files at any depth, or a glob's matches; sorted, and none hidden."""
+    if not pattern:
+        raise UsageError(f"{key} is empty. Give a file, a folder or a glob.")
+    path = Path(pattern).expanduser()
+    # What exists is taken as written, so that brackets in a name are no pattern.
+    root = next(place for place in (path, *path.parents) if place.exists())
+    matches = [path] if root == path else _glob(root, str(path.relative_to(root)))
+    found = {file for each in matches for file in (_glob(each, "**") if each.is_dir() else [each])}
+    files = sorted((file for file in found if file.is_file()), key=lambda file: file.parts)
+    if not files:
+        problem = "has no files" if matches else "does not exist and matches no file"
+        raise UsageError(f"{key}={pattern} {problem}. Give a file, a folder or a glob.")
+    return files
+
+
+def _glob(root: Path, pattern: str) -> list[Path]:
+    # Unlike Path.glob, this leaves out hidden files.
+    return [root / name for name in glob.glob(pattern, root_dir=root, recursive=True)]  # noqa: PTH207
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _download(config: TextConfig) -> Path:
+    assert config.url is not None
+    name = PurePosixPath(urlsplit(config.url).path).name
+    file = cache_folder(config) / "downloads" / f"{config.sha256}-{name}"
+    if file.is_file() and sha256(file) == config.sha256:
+        return file
+    log.info(f"Downloading {config.url}")
+    advice = "Get the file another way and pass data.path=FILE."
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(file) as partial:
+            with urllib.request.urlopen(config.url, timeout=20) as reply, partial.open("wb") as out:
+                shutil.copyfileobj(reply, out)
+            if (found := sha256(partial)) != config.sha256:
+                raise ValueError(f"its SHA-256 is {found}, not data.sha256")
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        raise UsageError(f"Cannot download {config.url}: {error}. {advice}") from None
+    return file

@@ -1,0 +1,17 @@
+"""Every use of Lightning's private API. tests/test_lightning_internals.py fails when one moves."""
+
+from lightning.fabric.utilities.distributed import _sync_ddp_if_available as sync_tensor
+from lightning.pytorch import Trainer
+
+__all__ = ["leave_signals_alone", "set_global_step", "sync_tensor"]
+
+
+def leave_signals_alone(trainer: Trainer) -> None:
+    """Lightning would answer SIGTERM by raising, and reads a flag from the GPU each step for it."""
+    trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
+    trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
+
+
+def set_global_step(trainer: Trainer, step: int) -> None:
+    """Keep `trainer.global_step` true for users' callbacks: Lightning never sees an update."""
+    trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.total.completed = step

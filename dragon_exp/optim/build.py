@@ -1,0 +1,94 @@
+"""The optimizer that a config names, and its settings at a step."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from dragon_exp.config import optim as kinds
+from dragon_exp.config.instantiate import instantiate
+from dragon_exp.config.schema import Config
+from dragon_exp.errors import UsageError
+from dragon_exp.models.contracts import Hidden
+from dragon_exp.optim import schedules
+from dragon_exp.optim.groups import Groups, select
+from dragon_exp.optim.optimizers import SGD, AdamW, Muon, Shards
+
+
+def muon_matrices(config: kinds.OptimizerConfig, model: nn.Module) -> list[str]:
+    """The parameters that take Muon. Ask before a layout cuts the model."""
+    if not isinstance(config, kinds.MuonConfig):
+        return []
+    parameters = dict(model.named_parameters())
+    if config.match is not None:
+        names = select(config.match, list(parameters), "optimizer.match")
+    elif isinstance(model, Hidden):
+        names = list(model.hidden_matrices())
+    else:
+        raise UsageError(
+            "Muon needs to know your model's hidden matrices. Set optimizer.match, or give the "
+            "model a hidden_matrices method."
+        )
+    matrices = [name for name in names if parameters[name].ndim >= 2]
+    if not matrices:
+        raise UsageError(f"Muon takes matrices, and {names[0]} is none. Change optimizer.match.")
+    return matrices
+
+
+def build_optimizer(
+    config: Config,
+    parameters: Mapping[str, nn.Parameter],
+    groups: Groups,
+    matrices: list[str],
+    shards: Shards | None = None,
+) -> torch.optim.Optimizer:
+    """An optimizer over those of `parameters` that ever train. Each group knows its `name`."""
+    found: dict[tuple[str | None, bool], dict[str, Any]] = {}
+    for name, parameter in parameters.items():
+        if name in groups.owners and not groups.config_of(name).always_frozen:
+            key = (groups.owners[name], name in matrices)
+            group = found.setdefault(key, {"name": key[0], "muon": key[1], "params": []})
+            group["params"].append((name, parameter))
+    listed = list(found.values()) or [{"name": None, "params": []}]  # a stage may be all frozen
+    node = config.optimizer
+    common: dict[str, Any] = {"lr": node.lr, "weight_decay": node.weight_decay}
+    if isinstance(node, kinds.SgdConfig):
+        return SGD(listed, momentum=node.momentum, **common)
+    if isinstance(node, kinds.CustomOptimizer):
+        return _custom(node, listed, common, config)
+    assert isinstance(node, kinds.AdamWConfig)
+    common |= {"betas": node.betas, "eps": node.eps}
+    if not isinstance(node, kinds.MuonConfig):
+        return AdamW(listed, **common)
+    dtype = torch.bfloat16 if config.trainer.precision == "bf16" else torch.float32
+    return Muon(listed, node.momentum, node.per_head, node.adjust_lr, dtype, shards, **common)
+
+
+def _custom(
+    node: kinds.CustomOptimizer, groups: list[Any], common: dict[str, Any], config: Config
+) -> torch.optim.Optimizer:
+    made = instantiate(node, "optimizer", groups, **common)
+    if not isinstance(made, torch.optim.Optimizer):
+        raise UsageError(f"optimizer._target_={node._target_} is not a torch.optim.Optimizer.")
+    decays = [node.weight_decay, node.weight_decay_final]
+    decays += [group.weight_decay for group in config.groups.values()]
+    if any(decays) and "weight_decay" not in made.defaults:
+        raise UsageError(f"{node._target_} has no weight_decay. Set optimizer.weight_decay=0.")
+    return made
+
+
+def settings_at(config: Config, name: str | None, step: int) -> tuple[float, float]:
+    """A group's learning rate and weight decay for the update that follows `step`."""
+    node, group = config.optimizer, kinds.GroupConfig() if name is None else config.groups[name]
+    assert config.schedule.total_steps is not None
+    lr = node.lr * group.lr_scale * schedules.lr_factor(group.schedule or config.schedule, step)
+    decay = schedules.weight_decay(node, config.schedule.total_steps, step)
+    if group.weight_decay is not None:  # it ramps in proportion, so a decay of 0 stays 0
+        decay = group.weight_decay * (decay / node.weight_decay if node.weight_decay else 1)
+    return lr, decay
+
+
+def apply_settings(optimizer: torch.optim.Optimizer, config: Config, step: int) -> None:
+    for group in optimizer.param_groups:
+        group["lr"], group["weight_decay"] = settings_at(config, group["name"], step)

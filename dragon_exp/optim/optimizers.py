@@ -1,0 +1,177 @@
+"""AdamW, SGD and Muon, for any layout and for a captured step.
+
+They differ from torch's in what they accept: `lr` and `weight_decay` may be device tensors, and a
+parameter may be one rank's shard. A parameter without a gradient is left alone, state included.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.optim.adamw import adamw
+
+Group = dict[str, Any]
+
+
+class Shards(Protocol):
+    """How a layout spreads a parameter, and tensors shaped like it, over the ranks."""
+
+    def whole(self, name: str, tensor: Tensor) -> Tensor:
+        """The whole tensor, from every rank's part of it."""
+
+    def part(self, name: str, whole: Tensor) -> Tensor:
+        """This rank's part of a whole tensor."""
+
+
+def local(tensor: Tensor) -> Tensor:
+    """The elements that this rank holds."""
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+class BuiltinOptimizer(torch.optim.Optimizer):
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        for group in self.param_groups:
+            if parameters := [p for p in group["params"] if p.grad is not None]:
+                self.update(group, parameters)
+        return loss
+
+    def update(self, group: Group, parameters: list[Tensor]) -> None:
+        raise NotImplementedError
+
+    def buffers(self, parameters: list[Tensor], key: str) -> list[Tensor]:
+        """Each parameter's state `key`, which starts at zero."""
+        for p in parameters:
+            if key not in self.state[p]:
+                zero = torch.zeros((), device=p.device) if key == "step" else torch.zeros_like(p)
+                self.state[p][key] = zero
+        return [local(self.state[p][key]) for p in parameters]
+
+
+def _weights_and_gradients(parameters: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    return [local(p) for p in parameters], [local(p.grad) for p in parameters if p.grad is not None]
+
+
+def _decay(weights: list[Tensor], group: Group) -> None:
+    if isinstance(group["weight_decay"], Tensor) or group["weight_decay"]:
+        torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
+
+
+class AdamW(BuiltinOptimizer):
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.1,
+        **more: Any,
+    ) -> None:
+        super().__init__(
+            params, dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, **more)
+        )
+
+    def update(self, group: Group, parameters: list[Tensor]) -> None:
+        weights, gradients = _weights_and_gradients(parameters)
+        _decay(weights, group)  # torch's kernel takes the decay only as a constant
+        adamw(
+            weights,
+            # The fused kernel reads memory in order, whatever the strides.
+            [
+                g if g.stride() == w.stride() else torch.empty_like(w).copy_(g)
+                for w, g in zip(weights, gradients, strict=True)
+            ],
+            self.buffers(parameters, "exp_avg"),
+            self.buffers(parameters, "exp_avg_sq"),
+            [],
+            self.buffers(parameters, "step"),
+            fused=True,
+            amsgrad=False,
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            lr=group["lr"],
+            weight_decay=0.0,
+            eps=group["eps"],
+            maximize=False,
+        )
+
+
+class SGD(BuiltinOptimizer):
+    def __init__(
+        self, params: Iterable[Any], lr: float, momentum: float = 0.0, weight_decay: float = 0.0
+    ) -> None:
+        super().__init__(params, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay})
+
+    def update(self, group: Group, parameters: list[Tensor]) -> None:
+        weights, gradients = _weights_and_gradients(parameters)
+        directions = list(torch._foreach_mul(weights, group["weight_decay"]))
+        torch._foreach_add_(directions, gradients)
+        if group["momentum"]:
+            buffers = self.buffers(parameters, "momentum_buffer")
+            torch._foreach_mul_(buffers, group["momentum"])
+            torch._foreach_add_(buffers, directions)
+            directions = buffers
+        torch._foreach_sub_(weights, torch._foreach_mul(directions, group["lr"]))
+
+
+class Muon(AdamW):
+    """Keller Jordan's Muon for groups marked `muon`, and AdamW for the others."""
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        momentum: float = 0.95,
+        per_head: bool = True,
+        adjust_lr: str = "match_rms_adamw",
+        dtype: torch.dtype = torch.float32,
+        shards: Shards | None = None,
+        **adam: Any,
+    ) -> None:
+        super().__init__(params, muon=False, momentum=momentum, **adam)
+        self.per_head, self.adjust_lr, self.dtype, self.shards = per_head, adjust_lr, dtype, shards
+
+    def update(self, group: Group, parameters: list[Tensor]) -> None:
+        if not group["muon"]:
+            return super().update(group, parameters)
+        weights, gradients = _weights_and_gradients(parameters)
+        buffers = self.buffers(parameters, "momentum_buffer")
+        torch._foreach_mul_(buffers, group["momentum"])
+        torch._foreach_add_(buffers, gradients)
+        _decay(weights, group)
+        for index, p in enumerate(group["params"]):
+            if p.grad is None:
+                continue
+            direction = p.grad.add(self.state[p]["momentum_buffer"], alpha=group["momentum"])
+            if self.shards is None:
+                change = self._change(direction)
+            else:
+                name = group["param_names"][index]
+                change = self.shards.part(name, self._change(self.shards.whole(name, direction)))
+            local(p).sub_(local(change) * group["lr"])
+
+    def _change(self, direction: Tensor) -> Tensor:
+        """The update for a rate of 1. A stack [H, D, n] is H matrices, or one of H·n columns."""
+        joined = direction.ndim > 2 and not self.per_head
+        matrices = direction.movedim(-2, 0).flatten(1) if joined else direction
+        rows, columns = matrices.shape[-2:]
+        if self.adjust_lr == "original":
+            scale = max(1, rows / columns) ** 0.5
+        else:
+            scale = 0.2 * max(rows, columns) ** 0.5
+        change = orthogonalize(matrices, self.dtype).to(direction.dtype) * scale
+        return change.view(direction.movedim(-2, 0).shape).movedim(0, -2) if joined else change
+
+
+def orthogonalize(matrices: Tensor, dtype: torch.dtype) -> Tensor:
+    """Five Newton-Schulz steps, which take each singular value to about 1."""
+    tall = matrices.shape[-2] > matrices.shape[-1]
+    x = matrices.mT if tall else matrices
+    x = (x / torch.linalg.matrix_norm(x, keepdim=True).clamp(min=1e-7)).to(dtype)
+    for _ in range(5):
+        gram = x @ x.mT
+        x = 3.4445 * x + (-4.775 * gram + 2.0315 * gram @ gram) @ x
+    return (x.mT if tall else x).contiguous()

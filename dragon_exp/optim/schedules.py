@@ -1,0 +1,49 @@
+"""Learning rate and weight decay as functions of the step. There is no state to save."""
+
+import math
+
+from dragon_exp.config import optim as kinds
+
+
+def lr_factor(schedule: kinds.ScheduleConfig, step: int) -> float:
+    """The share of the peak rate for the update that follows `step` completed ones."""
+    assert schedule.total_steps is not None
+    s, total, warmup = step + 1, schedule.total_steps, schedule.warmup_steps
+    if warmup is None:
+        warmup = min(math.ceil(total / 20), 375)
+    if isinstance(schedule, kinds.NoamConfig):
+        assert schedule.model_size is not None
+        return float(schedule.model_size**-0.5 * min(s**-0.5, s * warmup**-1.5))
+    if s <= warmup:
+        return s / warmup
+    since_warmup = s - warmup - 1
+    match schedule:
+        case kinds.CosineConfig(final_scale=final):
+            return _between(1, final, (1 - math.cos(math.pi * _progress(s, warmup, total))) / 2)
+        case kinds.LinearConfig(final_scale=final):
+            return _between(1, final, _progress(s, warmup, total))
+        case kinds.ExponentialConfig(gamma=gamma):
+            return gamma**since_warmup
+        case kinds.StepConfig(gamma=gamma, step_size=size):
+            return gamma ** (since_warmup // size)
+        case kinds.WsdConfig(final_scale=final, decay_fraction=fraction):
+            return _between(1, final, _progress(s, total - fraction * (total - warmup), total))
+        case kinds.BitNetScheduleConfig():
+            return _between(1, 2 / 3, _progress(s, max(warmup, total / 2), total))
+    return 1.0
+
+
+def weight_decay(optimizer: kinds.OptimizerConfig, total_steps: int, step: int) -> float:
+    """Constant for half of the schedule, then a line to `weight_decay_final`."""
+    if optimizer.weight_decay_final is None:
+        return optimizer.weight_decay
+    progress = _progress(step + 1, total_steps / 2, total_steps)
+    return _between(optimizer.weight_decay, optimizer.weight_decay_final, progress)
+
+
+def _progress(s: int, start: float, end: float) -> float:
+    return 1.0 if s >= end else max(0.0, s - start) / (end - start) if end > start else 0.0
+
+
+def _between(start: float, end: float, progress: float) -> float:
+    return start + (end - start) * progress

@@ -1,0 +1,208 @@
+"""The Lightning strategy for one process, which each parallel layout overrides in part."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch import Trainer
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.strategies import ParallelStrategy
+from torch import Tensor, nn
+
+from dragon_exp.config.layout import Layout
+from dragon_exp.config.schema import Config
+from dragon_exp.lightning_internals import sync_tensor
+from dragon_exp.optim.build import build_optimizer, muon_matrices
+from dragon_exp.optim.groups import Groups
+from dragon_exp.optim.optimizers import local
+from dragon_exp.parallel.ranks import Ranks
+from dragon_exp.runtime.stages import recompute
+from dragon_exp.runtime.step import MicroBatch, Sums, add_up
+from dragon_exp.tasks.objective import Objective
+
+T = TypeVar("T")
+
+
+class Strategy(ParallelStrategy):
+    """Takes a whole model on the CPU, and keeps this rank's part of it under the same names."""
+
+    gradient_divisor = 1
+    optimizer: torch.optim.Optimizer
+
+    def __init__(self, config: Config, layout: Layout, ranks: Ranks) -> None:
+        super().__init__(
+            parallel_devices=[ranks.device], cluster_environment=LightningEnvironment()
+        )
+        self.config, self.layout, self.ranks = config, layout, ranks
+        self.data_rank, self.tensor_rank, self.stage = layout.coordinates(ranks.rank)
+        self.stream = (self.data_rank, self.stage)
+        # Ranks that work on the same rows must report them once.
+        self.reports = self.tensor_rank == 0 and self.stage == layout.stages - 1
+
+    def prepare(self, objective: Objective, groups: Groups) -> None:
+        """Spread the model and build its optimizer.
+
+        Whatever will ever train is trainable here, since wrappers ignore a parameter for good if
+        it is frozen when they first see it.
+        """
+        model = objective.model
+        self.objective, self.groups = objective, groups
+        self.runner: nn.Module = objective
+        self.matrices = muon_matrices(self.config.optimizer, model)
+        self.shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
+        first = {id(parameter): name for name, parameter in model.named_parameters()}
+        tied = model.named_parameters(remove_duplicate=False)
+        self.aliases = {name: first[id(p)] for name, p in tied if name != first[id(p)]}
+        for name in groups.owners:
+            model.get_parameter(name).requires_grad_(not groups.config_of(name).always_frozen)
+        self.parameters = self.distribute(model)
+        self.optimizer = self.make_optimizer()
+
+    def distribute(self, model: nn.Module) -> dict[str, nn.Parameter]:
+        """Put the model on its devices, and return the parameters that this rank holds."""
+        if self.config.memory.recompute_every:
+            recompute(model, self.config.memory.recompute_every)
+        return self.wrap(model)
+
+    def wrap(self, model: nn.Module) -> dict[str, nn.Parameter]:
+        return dict(model.to(self.root_device).named_parameters())
+
+    def make_optimizer(self) -> torch.optim.Optimizer:
+        return build_optimizer(self.config, self.parameters, self.groups, self.matrices, self)
+
+    def set_trainable(self, names: Sequence[str]) -> None:
+        for name, parameter in self.parameters.items():
+            parameter.requires_grad_(name in names)
+
+    # The step
+
+    def backward_passes(self, batches: Sequence[MicroBatch], scale: float) -> Sums:
+        parts = []
+        for index, batch in enumerate(batches):
+            with self.pass_context(last=index == len(batches) - 1):
+                sums = Sums(*self.runner(*batch))
+                self.run_backward(sums.loss if scale == 1 else sums.loss * scale)
+            parts.append(sums._replace(loss=sums.loss.detach()))
+        return add_up(parts if self.reports else [], self.root_device)
+
+    def pass_context(self, last: bool) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def run_backward(self, loss: Tensor) -> None:
+        loss.backward()
+
+    def gradients(self) -> list[tuple[Tensor, int]]:
+        held = self.parameters.items()
+        return [(local(p.grad), self.copies(name)) for name, p in held if p.grad is not None]
+
+    def copies(self, name: str) -> int:
+        """How many ranks hold each element of a parameter."""
+        return self.world_size
+
+    def update(self) -> None:
+        self.optimizer.step()
+        self.discard()
+
+    def discard(self) -> None:
+        self.optimizer.zero_grad()
+
+    def evaluate(self, batch: MicroBatch) -> Sums | None:
+        sums = Sums(*self.runner(*batch))
+        return sums if self.reports else None
+
+    def sum_over_world(self, values: Tensor) -> Tensor:
+        if self.world_size > 1:
+            dist.all_reduce(values)
+        return values
+
+    def sum_metrics(self, metrics: dict[str, Tensor]) -> dict[str, float]:
+        totals: dict[str, float] = {}
+        for part in self.ranks.all_gather({name: float(x) for name, x in metrics.items()}):
+            for name, value in part.items():
+                totals[name] = totals.get(name, 0.0) + value
+        return totals
+
+    # Parts and wholes. `whole` is collective among the ranks that hold the parameter.
+
+    def whole(self, name: str, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def part(self, name: str, whole: Tensor) -> Tensor:
+        return whole
+
+    def optimized(self, name: str) -> Tensor:
+        """The tensor that the optimizer updates for a parameter, and keys its state by."""
+        return self.parameters[name]
+
+    def whole_weight(self, name: str) -> Tensor:
+        return self.whole(name, self.parameters[name].detach())
+
+    def writer(self, name: str) -> int:
+        """The rank that answers for a tensor when the model is put together."""
+        return 0
+
+    def whole_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """The entries of the model's state dict that this rank has a part of, one at a time."""
+        buffers = dict(self.objective.model.named_buffers(remove_duplicate=False))
+        for name in self.shapes:
+            if self.aliases.get(name, name) in self.parameters:
+                yield name, self.whole_weight(self.aliases.get(name, name))
+            elif name in buffers:
+                yield name, buffers[name]
+
+    def held_bytes(self) -> int:
+        """Parameters and optimizer state on this rank, each storage counted once."""
+        state = [x for entry in self.optimizer.state.values() for x in entry.values()]
+        tensors = [local(x) for x in (*self.held_tensors(), *state) if isinstance(x, Tensor)]
+        storages = (tensor.untyped_storage() for tensor in tensors)
+        return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+    def held_tensors(self) -> list[Tensor]:
+        return [parameter.detach() for parameter in self.parameters.values()]
+
+    # What Lightning asks of a strategy
+
+    def setup(self, trainer: Trainer) -> None:
+        self.optimizers = [self.optimizer]
+
+    def setup_environment(self) -> None:
+        """`Ranks` has chosen the device and joined the others."""
+
+    def model_to_device(self) -> None:
+        """`prepare` has."""
+
+    def teardown(self) -> None:
+        """The model stays on its devices, for the callbacks that end a run."""
+
+    @property
+    def root_device(self) -> torch.device:
+        return self.ranks.device
+
+    @property
+    def global_rank(self) -> int:
+        return self.ranks.rank
+
+    @property
+    def local_rank(self) -> int:
+        return self.ranks.local_rank
+
+    @property
+    def node_rank(self) -> int:
+        return self.ranks.rank // self.layout.devices
+
+    @property
+    def world_size(self) -> int:
+        return self.ranks.world
+
+    def barrier(self, name: str | None = None) -> None:
+        self.ranks.most([0])
+
+    def broadcast(self, obj: T, src: int = 0) -> T:
+        return self.ranks.broadcast(obj, src)
+
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        if not isinstance(tensor, Tensor) or self.world_size == 1:
+            return tensor
+        return sync_tensor(tensor, group, reduce_op)

@@ -1,0 +1,96 @@
+"""DeepSpeed ZeRO 1, 2 and 3.
+
+This file alone reads the engine's inner tensors. Its public accessors gather every gradient on
+every rank and cannot set optimizer state before a step; the layout tests fail if these move.
+"""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from dragon_exp.config.parallel import ZeroConfig
+from dragon_exp.parallel.base import Strategy
+from dragon_exp.parallel.collectives import Collectives
+from dragon_exp.parallel.deepspeed_setup import import_deepspeed, start_engine
+
+
+class ZeroStrategy(Strategy):
+    """Each parameter is an optimizer group of its own, so a rank's flat slice has one name."""
+
+    def make_optimizer(self) -> torch.optim.Optimizer:
+        optimizer = super().make_optimizer()
+        optimizer.param_groups = [
+            group | {"params": [parameter], "param_names": [name]}
+            for group in optimizer.param_groups
+            for name, parameter in zip(group["param_names"], group["params"], strict=True)
+        ]
+        names = [group["param_names"][0] for group in optimizer.param_groups]
+        self._stage = cast(ZeroConfig, self.config.parallel).zero_stage
+        # The default buckets take gigabytes, whatever the model's size.
+        bucket = min(sum(shape.numel() for shape in self.shapes.values()), 2**25)
+        options = {"stage": self._stage, "reduce_bucket_size": bucket}
+        if self._stage == 3:
+            options["stage3_param_persistence_threshold"] = 0
+        self.runner = self._engine = start_engine(
+            import_deepspeed(self.layout, self.ranks),
+            self.objective,
+            optimizer,
+            self.layout,
+            self.config.data.batch_size,
+            zero_optimization=options,
+        )
+        self._zero, self._peers = self._engine.optimizer, Collectives(dist.group.WORLD)
+        flat = (
+            "fp32_partitioned_groups_flat"
+            if self._stage == 3
+            else "single_partition_of_fp32_groups"
+        )
+        self._slices = dict(zip(names, getattr(self._zero, flat), strict=True))
+        self.gradient_divisor = self.layout.data
+        return optimizer
+
+    def set_trainable(self, names: Sequence[str]) -> None:
+        """The frozen set never changes under ZeRO: the config's checks see to that."""
+
+    def pass_context(self, last: bool) -> AbstractContextManager[Any]:
+        self._engine.set_gradient_accumulation_boundary(last)
+        self._last_pass = last
+        return nullcontext()
+
+    def run_backward(self, loss: Tensor) -> None:
+        self._engine.backward(loss, scale_wrt_gas=False)
+        if not self._last_pass:
+            self._engine.step()  # before the boundary this only counts the pass
+
+    def gradients(self) -> list[tuple[Tensor, int]]:
+        return [(x, 1) for parts in self._zero.averaged_gradients.values() for x in parts]
+
+    def update(self) -> None:
+        self._engine.step()
+
+    def discard(self) -> None:
+        self._engine.step()  # it skips the update when the gradients are not finite
+
+    def optimized(self, name: str) -> Tensor:
+        return self._slices.get(name, self.parameters[name])
+
+    def whole(self, name: str, tensor: Tensor) -> Tensor:
+        shape = self.shapes[name]
+        return self._peers.join(tensor, 0)[: shape.numel()].view(shape)
+
+    def part(self, name: str, whole: Tensor) -> Tensor:
+        padding = len(self._slices[name]) * self.world_size - whole.numel()
+        return self._peers.slice(F.pad(whole.flatten(), (0, padding)), 0)
+
+    def whole_weight(self, name: str) -> Tensor:
+        parameter: Any = self.parameters[name]
+        return self.whole(name, parameter.ds_tensor) if self._stage == 3 else parameter.detach()
+
+    def held_tensors(self) -> list[Tensor]:
+        weights = [getattr(p, "ds_tensor", p) for p in self.parameters.values()]
+        return [x.detach() for x in (*weights, *self.parameters.values(), *self._slices.values())]

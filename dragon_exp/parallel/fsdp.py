@@ -1,0 +1,90 @@
+"""FSDP2: weights, gradients and optimizer state are sharded, and gathered for each use."""
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+from typing import cast
+
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+
+from dragon_exp.config.parallel import FsdpConfig
+from dragon_exp.models.contracts import Staged
+from dragon_exp.parallel.base import Strategy
+from dragon_exp.runtime.devices import DTYPES
+from dragon_exp.runtime.step import MicroBatch, Sums
+
+
+class FsdpStrategy(Strategy):
+    """Also `hsdp`, whose mesh has an axis of replicas."""
+
+    def data_mesh(self) -> DeviceMesh:
+        replicas, shard = self.layout.data // self.layout.shard, self.layout.shard
+        if replicas == 1:
+            return init_device_mesh(self.root_device.type, (shard,))
+        names = ("replica", "shard")
+        return init_device_mesh(self.root_device.type, (replicas, shard), mesh_dim_names=names)
+
+    def wrap(self, model: nn.Module) -> dict[str, nn.Parameter]:
+        options = cast(FsdpConfig, self.config.parallel)
+        self.gradient_divisor, self._mesh = self.layout.data, self.data_mesh()
+        self._scalars = [p for p in model.parameters() if p.ndim == 0]  # FSDP cannot shard these
+        for scalar in self._scalars:
+            scalar.data = scalar.data.to(self.root_device)
+        shard = partial(
+            fully_shard,
+            mesh=self._mesh,
+            reshard_after_forward=options.reshard_after_forward,
+            shard_placement_fn=self._placement,
+            ignored_params=set(self._scalars),
+            mp_policy=MixedPrecisionPolicy(
+                param_dtype=DTYPES[options.param_dtype] if options.param_dtype else None,
+                reduce_dtype=DTYPES[options.reduce_dtype or "fp32"],
+                cast_forward_inputs=False,
+            ),
+        )
+        for module in (*_separate_layers(model), self.objective):
+            shard(module)
+        return dict(model.named_parameters())
+
+    def _placement(self, parameter: nn.Parameter) -> Shard:
+        """The longest axis that divides. FSDP's own choice, the first, is only H long in Dragon."""
+        even = [axis for axis, size in enumerate(parameter.shape) if size % self.layout.shard == 0]
+        return Shard(max(even, key=parameter.size, default=0))
+
+    def backward_passes(self, batches: Sequence[MicroBatch], scale: float) -> Sums:
+        sums = super().backward_passes(batches, scale)
+        for scalar in self._scalars:
+            for group in self._mesh.get_all_groups() if scalar.grad is not None else []:
+                dist.all_reduce(cast(Tensor, scalar.grad).div_(group.size()), group=group)
+        return sums
+
+    def on_validation_end(self) -> None:
+        # Weights that a forward pass left gathered would miss a freeze or a thaw.
+        for module in self.objective.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()
+
+    def copies(self, name: str) -> int:
+        shards = self.layout.shard if isinstance(self.parameters[name], DTensor) else 1
+        return super().copies(name) // shards
+
+    def whole(self, name: str, tensor: Tensor) -> Tensor:
+        return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+    def part(self, name: str, whole: Tensor) -> Tensor:
+        like = self.parameters[name]
+        if not isinstance(like, DTensor):
+            return whole
+        return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None)
+
+
+def _separate_layers(model: nn.Module) -> list[nn.Module]:
+    """Layers that are modules with parameters of their own, so they can be gathered one by one."""
+    runs = [stage.run for stage in model.stages()] if isinstance(model, Staged) else []
+    layers = [run for run in runs if isinstance(run, nn.Module)]
+    uses = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
+    return [layer for layer in layers if all(uses[id(p)] == 1 for p in layer.parameters())]

@@ -1,0 +1,119 @@
+"""What the pipeline layouts share: who holds which layers, and all but the schedule itself."""
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from dragon_exp.config.parallel import PipelineConfig
+from dragon_exp.models.contracts import Staged
+from dragon_exp.parallel.base import Strategy
+from dragon_exp.runtime.devices import DTYPES
+from dragon_exp.runtime.step import MicroBatch, Sums, add_up
+
+
+def cut_stages(layers: int, count: int) -> list[range]:
+    """Consecutive spans of a model's stages, the earliest taking the remainder of the layers.
+
+    The first span also has the input stage, and the last the output stage.
+    """
+    sizes = [layers // count + (index < layers % count) for index in range(count)]
+    sizes[0] += 1
+    sizes[-1] += 1
+    return [range(start, end) for start, end in pairwise(accumulate(sizes, initial=0))]
+
+
+class PipelineStrategy(Strategy):
+    """Every rank reads its replica's rows itself, so only activations travel."""
+
+    def run_schedule(self, scale: float) -> None:
+        """Call `forward_span` for each span and micro-batch, and go backward."""
+        raise NotImplementedError
+
+    def distribute(self, model: nn.Module) -> dict[str, nn.Parameter]:
+        layout, stages = self.layout, cast(Staged, model).stages()
+        self.spans = cut_stages(len(stages) - 2, layout.stages * layout.virtual)
+        self.own_spans = range(self.stage, len(self.spans), layout.stages)
+        self.micro_batches = self.config.data.batch_size // layout.data // layout.micro_batch_size
+        users: dict[str, set[int]] = {}
+        for index, span in enumerate(self.spans):
+            for name in (name for stage in span for name in stages[stage].parameters):
+                users.setdefault(self.aliases.get(name, name), set()).add(index % layout.stages)
+        self._holders = {name: tuple(sorted(holders)) for name, holders in users.items()}
+        held = {}
+        for name, parameter in model.named_parameters():
+            if self.stage in self._holders.setdefault(name, (0,)):
+                held[name] = parameter
+            else:
+                parameter.requires_grad_(False).data = parameter.new_empty(0)
+        model.to(self.root_device)
+        # One sum covers both a parameter's stages and its replicas.
+        self._sharers = {
+            holders: dist.new_group(
+                [r for r in range(layout.world) if r % layout.stages in holders]
+            )
+            for holders in sorted(set(self._holders.values()))
+        }
+        return held
+
+    def forward_span(self, index: int, x: Tensor | None, micro_batch: int, scale: float) -> Tensor:
+        """The activations to send on or, from the last span, the loss to go backward from."""
+        out = self._pass(index, x, self._batches[micro_batch])
+        if isinstance(out, Sums):
+            self._sums[micro_batch] = out._replace(loss=out.loss.detach())
+            out = out.loss * scale
+        # The schedule goes backward from a first span even when all of it is frozen.
+        return out if out.requires_grad else out.requires_grad_().clone()
+
+    def _pass(self, index: int, x: Tensor | None, batch: MicroBatch) -> Tensor | Sums:
+        narrow = cast(PipelineConfig, self.config.parallel).transport_dtype
+        if narrow and x is not None:
+            x = x.float()
+        out = self.objective.run_span(
+            self.spans[index], x, batch, self.config.memory.recompute_every
+        )
+        if index == len(self.spans) - 1:
+            return self.objective.score(out, batch)
+        return (out.to(DTYPES[narrow]) if narrow else out).contiguous()
+
+    def backward_passes(self, batches: Sequence[MicroBatch], scale: float) -> Sums:
+        self._batches, self._sums = batches, dict[int, Sums]()
+        self.run_schedule(scale)
+        pending = []
+        for name, parameter in self.parameters.items():
+            if parameter.requires_grad and self.copies(name) > 1:
+                if parameter.grad is None:
+                    parameter.grad = torch.zeros_like(parameter)
+                group = self._sharers[self._holders[name]]
+                pending.append(dist.all_reduce(parameter.grad, group=group, async_op=True))
+        for work in pending:
+            work.wait()
+        return add_up(self._sums.values(), self.root_device)
+
+    def evaluate(self, batch: MicroBatch) -> Sums | None:
+        """The engines fix their shapes and counts, which validation's last batch does not keep."""
+        first = self.global_rank - self.stage
+        previous, following = (first + (self.stage + by) % self.layout.stages for by in (-1, 1))
+        for index in self.own_spans:
+            out = self._pass(index, self._receive(previous) if index else None, batch)
+            if isinstance(out, Sums):
+                return out
+            dist.send_object_list([out.shape, out.dtype], following, self.ranks.control)
+            dist.send(out, following)
+        return None
+
+    def _receive(self, source: int) -> Tensor:
+        header: list[Any] = [None, None]
+        dist.recv_object_list(header, source, self.ranks.control)
+        x = torch.empty(header[0], dtype=header[1], device=self.root_device)
+        dist.recv(x, source)
+        return x
+
+    def copies(self, name: str) -> int:
+        return len(self._holders[name]) * self.layout.data
+
+    def writer(self, name: str) -> int:
+        return self._holders.get(self.aliases.get(name, name), (0,))[0]

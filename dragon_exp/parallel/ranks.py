@@ -1,0 +1,81 @@
+"""This process among the others, and the host-side messages between them."""
+
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from dragon_exp.config.layout import Layout
+
+T = TypeVar("T")
+
+
+@dataclass
+class Ranks:
+    """Messages travel on gloo groups of their own, so that none waits for a GPU."""
+
+    device: torch.device
+    rank: int = 0
+    world: int = 1
+    local_rank: int = 0
+    control: Any = None  # None in a run with no process group
+
+    @classmethod
+    def alone(cls, layout: Layout) -> "Ranks":
+        return cls(_device(layout, 0))
+
+    @classmethod
+    def join(cls, layout: Layout, rank: int, local_rank: int, address: str) -> "Ranks":
+        """Join the process group, unless an earlier job in this process has."""
+        device = _device(layout, local_rank)
+        if layout.num_nodes == 1:
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+        if not dist.is_initialized():
+            dist.init_process_group(layout.backend, address, rank=rank, world_size=layout.world)
+        return cls(device, rank, layout.world, local_rank, dist.new_group(backend="gloo"))
+
+    @cached_property
+    def writers(self) -> Any:
+        """A group for the thread that writes checkpoints. Every rank must ask at the same point."""
+        return None if self.control is None else dist.new_group(backend="gloo")
+
+    def most(self, values: Sequence[int]) -> list[int]:
+        """Each value's maximum over the ranks."""
+        if self.world == 1:
+            return list(values)
+        votes = torch.tensor(values)
+        dist.all_reduce(votes, dist.ReduceOp.MAX, self.control)
+        return votes.tolist()
+
+    def all_gather(self, value: T) -> list[T]:
+        values = [value] * self.world
+        if self.world > 1:
+            dist.all_gather_object(values, value, self.control)
+        return values
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value on rank 0, and an empty list elsewhere."""
+        values = [value] * self.world if self.rank == 0 else []
+        if self.world > 1:
+            dist.gather_object(value, values or None, dst=0, group=self.control)
+        return values
+
+    def broadcast(self, value: T, source: int = 0) -> T:
+        box = [value]
+        if self.world > 1:
+            dist.broadcast_object_list(box, source, self.control)
+        return box[0]
+
+
+def _device(layout: Layout, local_rank: int) -> torch.device:
+    if layout.accelerator != "cuda":
+        return torch.device(layout.accelerator)
+    # Ranks share a GPU on gloo, and SLURM may show each rank only its own.
+    device = torch.device("cuda", local_rank % torch.cuda.device_count())
+    torch.cuda.set_device(device)
+    return device

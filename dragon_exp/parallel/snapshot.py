@@ -1,0 +1,94 @@
+"""A run's state by parameter name, whatever the layout, and back."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard
+
+from dragon_exp.errors import RunError
+from dragon_exp.parallel.base import Strategy
+from dragon_exp.parallel.storage import Reader
+
+_NUMBERS = {"int": int, "float": float, "bool": bool}
+
+
+def whole_state(strategy: Strategy) -> Iterator[tuple[str, str, Tensor]]:
+    """(key, parameter's name, whole tensor) for the weights and the optimizer's state."""
+    for name, tensor in strategy.whole_weights():
+        yield f"model/{name}", name, tensor
+    for name in strategy.parameters:
+        optimized = strategy.optimized(name)
+        for key, value in sorted(strategy.optimizer.state.get(optimized, {}).items()):
+            if type(value) in _NUMBERS.values():
+                number = torch.tensor(value, dtype=torch.float64)
+                yield f"optimizer/{name}/{key}:{type(value).__name__}", name, number
+            elif isinstance(value, Tensor):
+                is_part = key != "step" and value.shape == optimized.shape
+                yield (
+                    f"optimizer/{name}/{key}",
+                    name,
+                    strategy.whole(name, value) if is_part else value,
+                )
+            elif value is not None:
+                raise RunError(f"The optimizer's state {key!r} is not a tensor or a number.")
+
+
+def take_snapshot(strategy: Strategy, sharded: bool) -> tuple[dict[str, Tensor], bool]:
+    """Copies on the CPU of what this rank is to write, and whether the weights are finite."""
+    ranks, mine, finite = strategy.ranks, {}, True
+    # A pipeline's ranks hold different tensors already; elsewhere each takes a slice of every one.
+    sliced = sharded and ranks.world > 1 and strategy.layout.stages == 1
+    mesh = DeviceMesh.from_group(ranks.control, "cpu") if sliced else None
+    for key, name, tensor in whole_state(strategy):
+        writes = strategy.writer(name) == ranks.rank
+        if writes and name in strategy.groups.owners and key.startswith("model/"):
+            finite &= bool(tensor.isfinite().all())
+        if mesh and tensor.numel() >= ranks.world and tensor.ndim:
+            mine[key] = _slice(tensor, mesh, ranks.rank)
+        elif writes:
+            mine[key] = _copy(tensor)
+    if not sharded:
+        mine = _on_rank_zero(strategy, mine)
+    return mine, not ranks.most([not finite])[0]
+
+
+def gather_weights(strategy: Strategy) -> dict[str, Tensor]:
+    """The whole state dict on rank 0's CPU, and an empty one elsewhere."""
+    weights = strategy.whole_weights()
+    mine = {name: _copy(x) for name, x in weights if strategy.writer(name) == strategy.global_rank}
+    return _on_rank_zero(strategy, mine)
+
+
+def load_optimizer(strategy: Strategy, reader: Reader) -> None:
+    """Each rank reads a whole tensor at a time, and keeps its part."""
+    for path in reader.keys("optimizer"):
+        name, _, key = path.rpartition("/")
+        if name not in strategy.parameters:
+            continue
+        stored = reader.read("optimizer", path)
+        key, _, number = key.partition(":")
+        value: Any = _NUMBERS[number](stored.item()) if number else stored.to(strategy.root_device)
+        if not number and key != "step" and stored.shape == strategy.shapes[name]:
+            value = strategy.part(name, value)
+        strategy.optimizer.state[strategy.optimized(name)][key] = value
+
+
+def _on_rank_zero(strategy: Strategy, mine: dict[str, Tensor]) -> dict[str, Tensor]:
+    others = strategy.ranks.gather({} if strategy.is_global_zero else mine)
+    return mine | {k: x for part in others for k, x in part.items()} if others else {}
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+
+
+def _slice(whole: Tensor, mesh: DeviceMesh, rank: int) -> DTensor:
+    axis = max(range(whole.ndim), key=whole.size)
+    size = -(-whole.shape[axis] // mesh.size())
+    start = min(rank * size, whole.shape[axis])
+    part = _copy(whole.narrow(axis, start, min(size, whole.shape[axis] - start)))
+    stride = torch.empty(whole.shape, device="meta").stride()
+    return DTensor.from_local(part, mesh, [Shard(axis)], shape=whole.shape, stride=stride)

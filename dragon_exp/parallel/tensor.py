@@ -1,0 +1,102 @@
+"""Tensor parallelism: the neuron axis is split, alone or under DDP or FSDP."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, cast
+
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from dragon_exp.config.parallel import TensorConfig
+from dragon_exp.models.contracts import Share, Splittable
+from dragon_exp.optim.optimizers import local
+from dragon_exp.parallel.base import Strategy
+from dragon_exp.parallel.collectives import Collectives, paired
+from dragon_exp.parallel.ddp import DdpStrategy
+from dragon_exp.parallel.fsdp import FsdpStrategy
+from dragon_exp.runtime.step import MicroBatch, Sums
+
+
+class TensorStrategy(Strategy):
+    """A split parameter is a plain, smaller tensor, which DDP or FSDP takes as it is."""
+
+    @cached_property
+    def mesh(self) -> DeviceMesh:
+        shape = (self.layout.data, self.layout.tensor)
+        return init_device_mesh(self.root_device.type, shape, mesh_dim_names=("data", "tensor"))
+
+    def wrap(self, model: nn.Module) -> dict[str, nn.Parameter]:
+        splittable = cast(Splittable, model)
+        self._options = cast(TensorConfig, self.config.parallel)
+        self._peers = Collectives(self.mesh.get_group("tensor"))
+        self._axes = splittable.split_axes()
+        for name in self._axes:
+            parameter = model.get_parameter(name)
+            parameter.data = self._cut(name, parameter.data)
+        splittable.share = self._share(splittable.share)
+        return super().wrap(model)
+
+    def _share(self, everything: Share) -> Share:
+        peers, heads, neurons = self._peers, everything.heads, everything.neurons
+        cuts_heads = self._options.partition == "contiguous"
+        size = len(neurons if cuts_heads else heads) // peers.size
+        held = range(peers.rank * size, (peers.rank + 1) * size)
+        hooks: dict[str, Any] = {
+            "replicate": paired(peers.same, peers.sum),
+            "enter": paired(peers.same, peers.sum),
+            "leave": paired(peers.sum, peers.same),
+        }
+        if self._options.sequence_parallel:
+            hooks |= {
+                "scatter": paired(peers.slice, peers.join),
+                "enter": paired(peers.join, peers.sum_and_slice),
+                "leave": paired(peers.sum_and_slice, peers.join),
+                "gather": paired(peers.join, peers.slice),
+                "slices": peers.size,
+            }
+        if cuts_heads:
+            return Share(heads, held, sum_over_head=paired(peers.sum, peers.sum), **hooks)
+        return Share(held, neurons, **hooks)
+
+    def _axis(self, name: str) -> int:
+        axes = self._axes[name]
+        return axes.neuron if self._options.partition == "contiguous" else axes.head
+
+    def _cut(self, name: str, whole: Tensor) -> Tensor:
+        part = self._peers.slice(whole.view(self._axes[name].shape), self._axis(name))
+        # A parameter stored with its heads and neurons on one axis, as the decoder is, stays so.
+        head = self._axes[name].head
+        return part if whole.ndim == part.ndim else part.flatten(head, head + 1)
+
+    def backward_passes(self, batches: Sequence[MicroBatch], scale: float) -> Sums:
+        sums = super().backward_passes(batches, scale)
+        # Unsplit parameters get the same gradient on each rank, but a GPU may round differently.
+        for name, parameter in self.parameters.items():
+            if name not in self._axes and parameter.grad is not None:
+                gradient = local(parameter.grad)
+                gradient.copy_(self._peers.sum(gradient) / self._peers.size)
+        return sums
+
+    def copies(self, name: str) -> int:
+        return super().copies(name) // (self.layout.tensor if name in self._axes else 1)
+
+    def whole(self, name: str, tensor: Tensor) -> Tensor:
+        tensor = super().whole(name, tensor)
+        if name not in self._axes:
+            return tensor
+        shape = list(self._axes[name].shape)
+        shape[self._axis(name)] //= self.layout.tensor
+        return self._peers.join(tensor.reshape(shape), self._axis(name)).view(self.shapes[name])
+
+    def part(self, name: str, whole: Tensor) -> Tensor:
+        return super().part(name, self._cut(name, whole) if name in self._axes else whole)
+
+
+class TensorDdpStrategy(TensorStrategy, DdpStrategy):
+    def data_group(self) -> Any:
+        return self.mesh.get_group("data")
+
+
+class TensorFsdpStrategy(TensorStrategy, FsdpStrategy):
+    def data_mesh(self) -> DeviceMesh:
+        return self.mesh["data"]

@@ -1,0 +1,51 @@
+"""`gpipe` and `interleaved`, scheduled by torch.distributed.pipelining."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.pipelining import PipelineStage, ScheduleGPipe, ScheduleInterleaved1F1B
+
+from dragon_exp.parallel.pipeline import PipelineStrategy
+
+
+class _Span(nn.Module):
+    def __init__(self, run: Callable[[Tensor | None, int], Tensor]) -> None:
+        super().__init__()
+        self.run = run
+
+    def forward(self, x: Tensor, micro_batch: Tensor) -> Tensor:
+        return self.run(x, int(micro_batch))
+
+
+class TorchPipelineStrategy(PipelineStrategy):
+    def distribute(self, model: nn.Module) -> dict[str, nn.Parameter]:
+        held = super().distribute(model)
+        shape = (self.layout.data, self.layout.stages)
+        group = init_device_mesh(self.root_device.type, shape).get_group(1)
+        stages: list[Any] = [
+            PipelineStage(self._span(index), index, len(self.spans), self.root_device, group=group)
+            for index in self.own_spans
+        ]
+        # The last span scores its own output. Scaling would divide a shared gradient once a span.
+        options: dict[str, Any] = {"loss_fn": lambda loss, _: loss, "scale_grads": False}
+        self._schedule = (
+            ScheduleGPipe(stages[0], self.micro_batches, **options)
+            if self.layout.virtual == 1
+            else ScheduleInterleaved1F1B(stages, self.micro_batches, **options)
+        )
+        return held
+
+    def _span(self, index: int) -> _Span:
+        return _Span(
+            lambda x, micro: self.forward_span(index, x if index else None, micro, self._scale)
+        )
+
+    def run_schedule(self, scale: float) -> None:
+        self._scale = scale
+        # The schedule splits its arguments into micro-batches, and hands keywords to every span.
+        numbers = torch.arange(self.micro_batches)
+        inputs = [numbers] if self.stage == 0 else []
+        self._schedule.step(*inputs, micro_batch=numbers, target=numbers, return_outputs=False)

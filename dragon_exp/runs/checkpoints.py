@@ -1,0 +1,142 @@
+"""The folder of checkpoints: which are whole, which is best, and which to keep.
+
+A checkpoint is written in a hidden folder and renamed when complete, so one that has a name was
+once whole. Its manifest has each file's checksum, to notice later damage.
+"""
+
+import re
+import shutil
+import zlib
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from dragon_exp.config.run import CheckpointConfig
+from dragon_exp.errors import UsageError
+from dragon_exp.runs.console import log
+from dragon_exp.runs.files import point, read_json, sync, write_json
+from dragon_exp.runs.folder import check_format
+
+CHECKPOINT_FORMAT = 1
+MANIFEST = "checkpoint.json"
+TOKENIZER = "tokenizer.json"
+_NAME = re.compile(r"step-(\d+)(-unvalidated)?")
+
+
+def checkpoint_name(step: int, owes_validation: bool) -> str:
+    """A step that was saved before its validation may be saved again after it."""
+    return f"step-{step:08d}" + "-unvalidated" * owes_validation
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+
+    @cached_property
+    def manifest(self) -> dict[str, Any]:
+        return dict(read_json(self.path / MANIFEST))
+
+    @property
+    def step(self) -> int:
+        return int(self.manifest["step"])
+
+    @property
+    def owes_validation(self) -> bool:
+        return bool(self.manifest["owes_validation"])
+
+    def damage(self) -> str | None:
+        """What is wrong with the files, if anything."""
+        try:
+            version = self.manifest["checkpoint_format"]
+        except (OSError, ValueError, KeyError, TypeError):
+            return f"{MANIFEST} cannot be read"
+        check_format(self.path, version, CHECKPOINT_FORMAT)
+        for name, checksum in self.manifest["files"].items():
+            if not (self.path / name).is_file() or _checksum(self.path / name) != checksum:
+                return f"{name} is missing, cut short or changed"
+        return None
+
+
+def list_checkpoints(folder: Path) -> list[Checkpoint]:
+    """Oldest first."""
+    names = [_NAME.fullmatch(path.name) for path in folder.glob("step-*")]
+    order = sorted((int(name[1]), not name[2], name[0]) for name in names if name)
+    return [Checkpoint(folder / name) for *_, name in order]
+
+
+def newest_whole(folder: Path) -> Checkpoint | None:
+    """The newest undamaged checkpoint, or None if the folder has none at all."""
+    checkpoints = list_checkpoints(folder)
+    for checkpoint in reversed(checkpoints):
+        damage = checkpoint.damage()
+        if damage is None:
+            return checkpoint
+        log.warning(f"{checkpoint.path} is damaged ({damage}). Falling back to an earlier one.")
+    if checkpoints:
+        raise UsageError(
+            f"Every checkpoint in {folder} is damaged. Restore one, or remove them to start over."
+        )
+    return None
+
+
+def tidy(folder: Path, resumed: Checkpoint | None) -> None:
+    """Remove what a killed writer left, and set aside the damaged checkpoints after `resumed`."""
+    for leftover in folder.glob(".step-*"):
+        shutil.rmtree(leftover)
+    checkpoints = list_checkpoints(folder)
+    for damaged in checkpoints[checkpoints.index(resumed) + 1 :] if resumed else []:
+        aside = damaged.path.with_name(f"damaged-{damaged.path.name}")
+        shutil.rmtree(aside, ignore_errors=True)
+        damaged.path.rename(aside)
+    if resumed:
+        point(folder / "last", resumed.path)
+
+
+def staging(path: Path) -> Path:
+    """Where the checkpoint `path` is while it is written or removed."""
+    return path.with_name(f".{path.name}")
+
+
+def commit(path: Path, manifest: dict[str, Any]) -> None:
+    """Seal the staged files and give them their name."""
+    staged = staging(path)
+    files = sorted(staged.iterdir())
+    for file in files:
+        sync(file)
+    checksums = {file.name: _checksum(file) for file in files}
+    header = {"checkpoint_format": CHECKPOINT_FORMAT, "files": checksums}
+    write_json(staged / MANIFEST, header | manifest)
+    sync(staged)
+    staged.rename(path)
+    sync(path.parent)
+
+
+def prune(folder: Path, config: CheckpointConfig) -> None:
+    """Keep the newest and the best, and point `last` and `best` at them."""
+    checkpoints = list_checkpoints(folder)
+    losses = {each: loss for each in checkpoints if (loss := _val_loss(each)) is not None}
+    best = sorted(losses, key=losses.__getitem__)[: config.keep_best]
+    point(folder / "last", checkpoints[-1].path)
+    if best:
+        point(folder / "best", best[0].path)
+    else:
+        (folder / "best").unlink(missing_ok=True)
+    for checkpoint in checkpoints[: -config.keep_last]:
+        if checkpoint not in best:
+            shutil.rmtree(checkpoint.path.rename(staging(checkpoint.path)))
+
+
+def _val_loss(checkpoint: Checkpoint) -> float | None:
+    try:
+        return checkpoint.manifest.get("val_loss")
+    except (OSError, ValueError):
+        return None
+
+
+def _checksum(path: Path) -> str:
+    crc = 0
+    with path.open("rb") as file:
+        while block := file.read(2**24):
+            crc = zlib.crc32(block, crc)
+    return f"{path.stat().st_size}:{crc:08x}"

@@ -1,0 +1,56 @@
+"""What a run tells its user, on the terminal and in its log file."""
+
+import logging
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+
+class _Terminal(logging.Handler):
+    """Looks the streams up at each line, since a progress bar and `--json` replace them."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        warns = record.levelno >= logging.WARNING
+        stream = sys.stderr if warns else sys.stdout
+        text = printable("Warning: " * warns + record.getMessage())
+        encoding = stream.encoding or "utf-8"
+        with suppress(OSError):  # a closed pipe is no reason to lose a run
+            print(
+                text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True
+            )
+
+
+log = logging.getLogger("dragon_exp")  # debug lines reach the log file alone
+log.setLevel(logging.DEBUG)
+log.propagate = False
+log.addHandler(_Terminal(logging.INFO))
+
+
+def printable(text: str) -> str:
+    """Text that cannot steer a terminal: a young model writes control characters freely."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\N{REPLACEMENT CHARACTER}", text)
+
+
+@contextmanager
+def logging_to(path: Path) -> Iterator[None]:
+    handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    log.addHandler(handler)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        with suppress(OSError):
+            handler.close()
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """For ranks other than 0, which would only repeat its lines."""
+    before, log.disabled = log.disabled, True
+    try:
+        yield
+    finally:
+        log.disabled = before

@@ -1,0 +1,126 @@
+"""A run's folder: its name, its files and its one writer."""
+
+import os
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+from omegaconf import OmegaConf
+
+from dragon_exp.config.compose import escaped, unescaped
+from dragon_exp.config.parse import parse, to_dict
+from dragon_exp.config.run import RunConfig
+from dragon_exp.config.schema import Config
+from dragon_exp.errors import UsageError
+from dragon_exp.runs.files import read_json, write_json, write_text
+
+RUN_FORMAT = 1
+
+
+def check_format(what: object, found: Any, known: int) -> None:
+    if not isinstance(found, int) or found > known:
+        raise UsageError(
+            f"{what} has format version {found}, and this dragon_exp reads up to {known}. "
+            "Upgrade dragon_exp."
+        )
+
+
+def run_name(run: RunConfig) -> str:
+    """The given name; under SLURM one that a requeued job finds again; otherwise a new one."""
+    if run.name is not None:
+        return run.name
+    if run.dir is not None:
+        return Path(run.dir).expanduser().resolve().name
+    if job := os.environ.get("SLURM_JOB_ID"):
+        return f"slurm-{job}"
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config_file = path / "config.yaml"
+        self.spec_file = path / "spec.json"
+        self.summary_file = path / "summary.json"
+        self.metrics_file = path / "metrics.jsonl"
+        self.samples_file = path / "samples.jsonl"
+        self.log_file = path / "train.log"
+        self.checkpoints = path / "checkpoints"
+
+    @classmethod
+    def of(cls, run: RunConfig) -> "RunFolder":
+        path = Path(run.dir) if run.dir is not None else Path(run.root, run_name(run))
+        return cls(path.expanduser().resolve())
+
+    def holds_run(self) -> bool:
+        return self.spec_file.is_file() and self.config_file.is_file()
+
+    def check_usable(self) -> None:
+        """Refuse a place where a run would overwrite files that are not a run's."""
+        if self.spec_file.is_file():
+            self.spec()
+            return
+        ours = (self.config_file, self.summary_file, self.metrics_file, self.checkpoints)
+        for path in (*ours, self.samples_file, self.log_file):
+            if path.exists():
+                raise UsageError(f"{path} is not from a run of dragon_exp. Choose another run.dir.")
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Create the folder and hold it. The system releases the lock if the process dies."""
+        lock = FileLock(self.path / ".lock", timeout=0)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            raise UsageError(
+                f"Another process is writing {self.path}. Wait for it, or choose another run.name."
+            ) from None
+        except OSError as error:
+            raise UsageError(
+                f"Cannot write {self.path}: {error.strerror}. Choose another run.dir or run.root."
+            ) from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def config(self) -> Config:
+        try:
+            return parse(unescaped(yaml.safe_load(self.config_file.read_bytes())))
+        except (yaml.YAMLError, UsageError) as error:
+            raise UsageError(f"Cannot read {self.config_file}: {error}") from None
+
+    def spec(self) -> dict[str, Any]:
+        try:
+            spec: dict[str, Any] = read_json(self.spec_file)
+            version = spec["run_format"]
+        except (ValueError, KeyError, TypeError):
+            raise UsageError(
+                f"{self.spec_file} is damaged, or not from dragon_exp. Choose another run.dir."
+            ) from None
+        check_format(self.path, version, RUN_FORMAT)
+        return spec
+
+    def describe(self, config: Config, spec: dict[str, Any]) -> None:
+        write_json(self.spec_file, {"run_format": RUN_FORMAT, **spec})
+        write_text(self.config_file, to_yaml(config))
+
+    def summary(self) -> dict[str, Any]:
+        try:
+            return dict(read_json(self.summary_file))
+        except (OSError, ValueError):
+            return {}
+
+    def update_summary(self, **changes: Any) -> None:
+        write_json(self.summary_file, self.summary() | changes)
+
+
+def to_yaml(config: Config) -> str:
+    """The config as Hydra reads it back."""
+    return OmegaConf.to_yaml(escaped(to_dict(config)))

@@ -1,0 +1,85 @@
+"""Find trained weights in whatever the user names: a run, a checkpoint or an exported file."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from safetensors import SafetensorError, safe_open
+
+from dragon_exp.config.parse import parse
+from dragon_exp.config.schema import Config
+from dragon_exp.errors import UsageError
+from dragon_exp.runs.checkpoints import MANIFEST, TOKENIZER, Checkpoint, newest_whole
+from dragon_exp.runs.folder import RunFolder, check_format
+
+EXPORT_FORMAT = 1
+EXPORT_KEY = "dragon_exp"  # in a safetensors file's metadata
+
+
+@dataclass(frozen=True)
+class Stored:
+    path: Path
+    kind: Literal["checkpoint", "export", "bdh"]
+    config: Config
+    step: int
+    vocab_size: int | None
+    tokenizer: str | None  # a tokenizer.json's text; None is bytes
+    fingerprint: str | None  # of the data it was trained on
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> "Stored":
+        manifest, file = checkpoint.manifest, checkpoint.path / TOKENIZER
+        return cls(
+            checkpoint.path,
+            "checkpoint",
+            parse(manifest["config"]),
+            checkpoint.step,
+            manifest["vocab_size"],
+            file.read_text(encoding="utf-8") if file.exists() else None,
+            manifest["fingerprint"],
+        )
+
+
+def is_torch_file(path: Path) -> bool:
+    """Whether `torch.save` wrote this file, which is a zip archive."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(4) == b"PK\x03\x04"
+
+
+def find_stored(name: str | Path) -> Stored:
+    """A run folder stands for its newest whole checkpoint."""
+    path = Path(name).expanduser().resolve()
+    if is_torch_file(path):
+        raise UsageError(
+            f"{name} is a torch file, which holds no config. For a BDH state dict, make a run of "
+            "it: run.init_from=FILE model.n_layer=N."
+        )
+    if (path.parent / MANIFEST).is_file() and path.is_file():
+        path = path.parent
+    if path.is_file():
+        return _export(path)
+    if (path / MANIFEST).is_file():
+        if damage := Checkpoint(path).damage():
+            raise UsageError(f"{name} is damaged: {damage}. Name another checkpoint.")
+        return Stored.of(Checkpoint(path))
+    folder = RunFolder(path)
+    if checkpoint := newest_whole(folder.checkpoints if folder.checkpoints.is_dir() else path):
+        return Stored.of(checkpoint)
+    if folder.holds_run():
+        raise UsageError(f"The run {name} has no checkpoint yet.")
+    problem = "is not" if path.exists() else "does not exist. Name"
+    raise UsageError(f"{name} {problem} a run folder, a checkpoint or an exported file.")
+
+
+def _export(path: Path) -> Stored:
+    try:
+        with safe_open(path, framework="numpy") as file:
+            header = json.loads((file.metadata() or {})[EXPORT_KEY])
+    except (SafetensorError, KeyError, ValueError):
+        raise UsageError(f"{path} is damaged, or is not a file that `export` wrote.") from None
+    check_format(path, header["export_format"], EXPORT_FORMAT)
+    rest = (header[key] for key in ("step", "vocab_size", "tokenizer", "fingerprint"))
+    return Stored(path, "export", parse(header["config"]), *rest)

@@ -1,0 +1,48 @@
+"""What this machine has, and how a run uses it."""
+
+import platform
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from dragon_exp.config.layout import Machine
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def this_machine(launched: int | None = None) -> Machine:
+    gpus = torch.cuda.device_count()
+    bf16 = gpus > 0 and torch.cuda.is_bf16_supported(including_emulation=False)
+    return Machine(gpus, bf16, torch.backends.mps.is_available(), launched)
+
+
+def device_name(accelerator: str) -> str:
+    return torch.cuda.get_device_name() if accelerator == "cuda" else platform.machine()
+
+
+def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any]:
+    if precision == "fp32":
+        return torch.autocast(device.type, enabled=False)
+    # A cached cast of a shared matrix would add its layers' gradients in the narrow dtype.
+    return torch.autocast(device.type, DTYPES[precision], cache_enabled=False)
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    """Move a batch without making the host wait for the device."""
+    if device.type != "cuda":
+        return tree_map_only(Tensor, lambda x: x.to(device), batch)
+    return tree_map_only(
+        Tensor, lambda x: (x.pin_memory() if x.is_cpu else x).to(device, non_blocking=True), batch
+    )
+
+
+def wait_for(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+def widest_float(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64

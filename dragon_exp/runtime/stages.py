@@ -1,0 +1,43 @@
+"""Run a model's stages, with recomputation."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from dragon_exp.models.contracts import Keyed, Stage, Staged
+
+
+def run_stages(model: nn.Module, span: range, x: Tensor, inputs: Tensor, every: int) -> Tensor:
+    """Take x through the stages in `span`. With `every`, layers keep one input in so many.
+
+    `inputs` is what the model's first stage reads.
+    """
+    assert isinstance(model, Staged)
+    stages = model.stages()
+    keys = model.dropout_keys(inputs) if isinstance(model, Keyed) else None
+    if not every or not torch.is_grad_enabled():
+        return _chain(stages[span.start : span.stop], x, keys)
+    first, end = max(span.start, 1), min(span.stop, len(stages) - 1)
+    x = _chain(stages[span.start : first], x, keys)
+    for start in range(first, end, every):
+        layers = partial(_chain, stages[start : min(start + every, end)])
+        # Keyed dropout needs no generator, whose state a captured step could not save.
+        draws = not isinstance(model, Keyed)
+        x = checkpoint(layers, x, keys, use_reentrant=False, preserve_rng_state=draws)
+    return _chain(stages[end : span.stop], x, keys)
+
+
+def recompute(model: nn.Module, every: int) -> None:
+    """Make `model` recompute its layers. It is still called as a module, so hooks still run."""
+    assert isinstance(model, Staged)
+    span = range(len(model.stages()))
+    model.forward = lambda inputs: run_stages(model, span, inputs, inputs, every)
+
+
+def _chain(stages: Sequence[Stage], x: Tensor, keys: Tensor | None) -> Tensor:
+    for stage in stages:
+        x = stage.run(x, keys)
+    return x

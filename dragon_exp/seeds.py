@@ -1,0 +1,23 @@
+"""Seeds that are functions of what they are for, so that no generator's state needs saving."""
+
+import hashlib
+import random
+
+import numpy as np
+import torch
+
+
+def derive_seed(*parts: object) -> int:
+    """63 bits that depend on every part, in any process and on any version of Python."""
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8], "little") >> 1
+
+
+def seed_generators(seed: int) -> None:
+    """Seed the global generators, which users' code may draw from."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(seed)
+    elif torch.backends.mps.is_available():
+        torch.mps.manual_seed(seed)

@@ -1,0 +1,77 @@
+"""Which rows a rank reads. One Lightning batch is a rank's share of one whole step."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from dragon_exp.data.contracts import Dataset
+from dragon_exp.kernels.dropout import row_keys
+from dragon_exp.runtime.step import MicroBatch
+
+
+class ValidationBatch(NamedTuple):
+    batch: MicroBatch
+    first_row: int
+    counts: bool  # false for a filler
+
+
+@dataclass(frozen=True)
+class Batches:
+    dataset: Dataset
+    seed: int
+    batch_size: int
+    micro_batch_size: int
+    rank: int = 0  # along the data axis
+    ranks: int = 1
+    keyed: bool = True  # whether the model needs dropout keys
+
+    def training(self, step: int) -> list[MicroBatch]:
+        share, size = self.batch_size // self.ranks, self.micro_batch_size
+        starts = range(self.rank * share, (self.rank + 1) * share, size)
+        return [
+            MicroBatch(
+                self.dataset.batch(step, rows),
+                row_keys(self.seed, step, rows) if self.keyed else None,
+            )
+            for rows in (range(start, start + size) for start in starts)
+        ]
+
+    @property
+    def validation_rounds(self) -> int:
+        return -(-self.dataset.validation_rows // (self.micro_batch_size * self.ranks))
+
+    def validation(self) -> Iterator[ValidationBatch]:
+        """Ranks take turns. Passes are collective, so one with no rows left runs a filler."""
+        total, size = self.dataset.validation_rows, self.micro_batch_size
+        for turn in range(self.validation_rounds):
+            start = (turn * self.ranks + self.rank) * size
+            rows = range(start, min(start + size, total))
+            data = self.dataset.validation_batch(rows or range(1))
+            yield ValidationBatch(MicroBatch(data), start, bool(rows))
+
+
+@dataclass(frozen=True)
+class Loader:
+    """Something that Lightning can iterate more than once."""
+
+    make: Callable[[], Iterator[object]]
+    length: int
+
+    def __iter__(self) -> Iterator[object]:
+        return self.make()
+
+    def __len__(self) -> int:
+        return self.length
+
+
+def validation_metrics(
+    loss: float, count: float, sums: dict[str, float], dataset: object
+) -> dict[str, float]:
+    """Means, from sums over the whole validation set."""
+    metrics = {
+        f"val/{name}": value / (count or 1) for name, value in {"loss": loss, **sums}.items()
+    }
+    if size := getattr(dataset, "validation_bytes", None):
+        metrics["val/bits_per_byte"] = loss / math.log(2) / size
+    return metrics

@@ -1,0 +1,77 @@
+"""From overrides to a checked config. Imports torch only to read a BDH state dict."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from dragon_exp.config.checks import check
+from dragon_exp.config.compose import Sources, compose_groups, escaped, resolve
+from dragon_exp.config.instantiate import custom_nodes, require_trust
+from dragon_exp.config.model import DragonConfig, TextConfig
+from dragon_exp.config.parse import parse, to_dict
+from dragon_exp.config.schema import Config
+from dragon_exp.errors import UsageError
+from dragon_exp.runs.folder import RunFolder
+from dragon_exp.runs.stored import Stored, find_stored, is_torch_file
+
+DEFAULT_PRESET = "dragon_tiny"
+
+
+def checked(config: Mapping[Any, Any] | Config) -> Config:
+    """A typed, checked copy."""
+    typed = parse(to_dict(config) if isinstance(config, Config) else resolve(config))
+    check(typed)
+    return typed
+
+
+def configure(overrides: Sequence[str], sources: Sources, trust_code: bool = False) -> DictConfig:
+    """Compose and check. Under run.init_from, the source's model and tokenizer are the defaults."""
+    config, choices = compose_groups(overrides, sources)
+    typed = parse(resolve(config))
+    if sources.config_path and RunFolder(Path(sources.config_path).expanduser()).holds_run():
+        for _, node in custom_nodes(typed):
+            require_trust(node, sources.config_path, trust_code)
+    elif typed.run.init_from is not None:
+        given = {override.partition("=")[0].lstrip("+") for override in overrides}
+        source, knows_depth = _source_config(typed)
+        if "model" not in given and choices.get("model") == DEFAULT_PRESET:
+            require_trust(source.model, typed.run.init_from, trust_code)
+            model = escaped(to_dict(source.model)) | ({} if knows_depth else {"n_layer": "???"})
+            config, _ = compose_groups(overrides, sources, model)
+            if OmegaConf.is_missing(config.model, "n_layer"):
+                raise UsageError(
+                    f"{typed.run.init_from} does not record its depth. Give model.n_layer (the "
+                    "authors' default is 6), or a preset such as model=dragon_25m."
+                )
+        is_default = getattr(typed.data, "tokenizer", None) == TextConfig().tokenizer
+        if is_default and "data.tokenizer" not in given and isinstance(source.data, TextConfig):
+            config.data.tokenizer = escaped(source.data.tokenizer)
+    checked(config)
+    return config
+
+
+def _source_config(config: Config) -> tuple[Config, bool]:
+    """The config to inherit from, and whether its depth is known."""
+    folder = RunFolder.of(config.run)
+    if folder.holds_run():  # it has inherited already, and its source may be gone by now
+        return folder.config(), True
+    source = find_source(config)
+    return source.config, source.kind != "bdh"
+
+
+def find_source(config: Config) -> Stored:
+    """What run.init_from names."""
+    assert config.run.init_from is not None
+    path = Path(config.run.init_from).expanduser().resolve()
+    if not is_torch_file(path):
+        try:
+            return find_stored(config.run.init_from)
+        except UsageError as error:
+            raise UsageError(f"run.init_from: {error}") from None
+    from dragon_exp.models import bdh
+
+    weights = bdh.read_state_dict(path)
+    described = Config(model=DragonConfig(**bdh.sizes(weights), dropout=bdh.DROPOUT))
+    return Stored(path, "bdh", described, 0, len(weights["embed.weight"]), None, None)

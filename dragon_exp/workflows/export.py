@@ -1,0 +1,46 @@
+"""Weights as one file."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+
+from dragon_exp.config.parse import to_dict
+from dragon_exp.errors import UsageError
+from dragon_exp.models.bdh import to_state_dict
+from dragon_exp.parallel.storage import read_weights
+from dragon_exp.runs.files import replacing
+from dragon_exp.runs.stored import EXPORT_FORMAT, EXPORT_KEY, Stored
+
+
+def export(stored: Stored, out: Path, kind: str, overwrite: bool) -> dict[str, Any]:
+    if out.is_dir() or (out.exists() and not overwrite):
+        raise UsageError(f"{out} exists. Name a new file, or replace a file with --force.")
+    weights = read_weights(stored)
+    report: dict[str, Any] = {"path": str(out), "format": kind, "step": stored.step}
+    if kind == "bdh":
+        weights, report["bdh_config"] = to_state_dict(stored.config.model, weights)
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(out) as temporary:
+            if kind == "bdh":
+                with temporary.open("wb") as file:
+                    torch.save(weights, file)
+            else:
+                save_file(weights, temporary, {EXPORT_KEY: json.dumps(_header(stored))})
+    except (OSError, SafetensorError) as error:
+        raise UsageError(f"Cannot write {out}: {error}.") from None
+    return report | {"bytes": out.stat().st_size}
+
+
+def _header(stored: Stored) -> dict[str, Any]:
+    config = to_dict(stored.config)
+    # An export gets passed around, and where it was logged is no part of the model.
+    kept = {key: value for key, value in config.items() if key not in ("run", "logger")}
+    facts = {
+        key: getattr(stored, key) for key in ("step", "vocab_size", "tokenizer", "fingerprint")
+    }
+    return {"export_format": EXPORT_FORMAT, "config": kept, **facts}

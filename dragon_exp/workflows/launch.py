@@ -1,0 +1,92 @@
+"""Run a config: in this process, in ranks of our own, or as one of a launcher's ranks."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+from dragon_exp.config.layout import resolve_layout
+from dragon_exp.config.schema import Config
+from dragon_exp.errors import RunError, UsageError
+from dragon_exp.runs.console import log, logging_to
+from dragon_exp.runs.folder import RunFolder
+from dragon_exp.runs.job import Job, Result
+from dragon_exp.runtime.signals import Signals
+from dragon_exp.workflows import processes
+from dragon_exp.workflows.cluster import Launcher, find_launcher, follow_parent
+
+
+def launch(config: Config) -> Result:
+    """Train, and return how the run ended. A failed run raises `RunError`."""
+    started, launcher = time.time(), find_launcher()
+    processes.refuse_unguarded_script()
+    if launcher and (launcher.world > 1 or config.parallel.name != "single"):
+        return _as_launched_rank(config, launcher, started)
+    if config.parallel.num_nodes > 1:
+        raise UsageError(
+            f"parallel.num_nodes={config.parallel.num_nodes} needs a launcher. Start the same "
+            "command on every node with torchrun or srun."
+        )
+    if config.parallel.name != "single":
+        processes.start_server()
+    # These import torch, which takes seconds.
+    from dragon_exp.fit import fit
+    from dragon_exp.parallel.ranks import Ranks
+    from dragon_exp.runtime.devices import this_machine
+    from dragon_exp.workflows.preflight import opened_run
+
+    folder = RunFolder.of(config.run)
+    with opened_run(config, folder, this_machine(), started) as job:
+        if job:
+            with Signals().listening() as signals, _recording_failure(folder):
+                if job.layout.name == "single":
+                    fit(job, Ranks.alone(job.layout), signals)
+                else:
+                    processes.run_ranks(job, signals)
+        return Result.of(folder)
+
+
+def _as_launched_rank(config: Config, launcher: Launcher, started: float) -> Result:
+    """Rank 0 names the run, checks it and holds its folder; the others take its word."""
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        follow_parent()
+    from dragon_exp.fit import fit
+    from dragon_exp.parallel.ranks import Ranks
+    from dragon_exp.runtime.devices import this_machine
+    from dragon_exp.workflows.preflight import opened_run
+
+    machine = this_machine(launcher.per_node)
+    layout = resolve_layout(config, machine)
+    launcher.check(layout)
+    launcher.prepare()
+    ranks = Ranks.join(layout, launcher.rank, launcher.local_rank, "env://")
+    folder = ranks.broadcast(RunFolder.of(config.run))
+    with ExitStack() as stack:
+        job: Job | UsageError | None = None
+        if ranks.rank == 0:
+            try:
+                job = stack.enter_context(opened_run(config, folder, machine, started))
+            except UsageError as error:
+                job = error
+        job = ranks.broadcast(job)
+        if isinstance(job, UsageError):
+            raise job
+        signals = stack.enter_context(Signals().listening())
+        if job:
+            with _recording_failure(folder, ranks.rank):
+                fit(job, ranks, signals)
+        # The launcher ends every rank when one exits with a signal's code, so leave together.
+        return ranks.broadcast(Result.of(folder) if ranks.rank == 0 else None)  # type: ignore[return-value]
+
+
+@contextmanager
+def _recording_failure(folder: RunFolder, rank: int | None = None) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        message = processes.describe_failure(error, rank)
+        with suppress(OSError), logging_to(folder.log_file):  # the disk may be what failed
+            log.debug(message)
+            if folder.summary().get("status") != "failed":  # the first rank to fail has the cause
+                folder.update_summary(status="failed", stop_reason="error", error=message)
+        raise RunError(message) from error

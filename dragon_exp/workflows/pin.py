@@ -1,0 +1,68 @@
+"""Settle what a config leaves open, so that the stored config alone repeats the run."""
+
+import copy
+from pathlib import Path
+
+from dragon_exp.config.model import SizedModel, TextConfig
+from dragon_exp.config.optim import NoamConfig, ScheduleConfig
+from dragon_exp.config.schema import Config
+from dragon_exp.config.tags import differences, result_keys
+from dragon_exp.errors import UsageError
+from dragon_exp.runs.console import log
+from dragon_exp.runs.folder import RunFolder
+
+
+def pin(config: Config, folder: RunFolder, stored: Config | None) -> Config:
+    """A copy with absolute paths and explicit lengths. A continued run keeps what it had."""
+    config = copy.deepcopy(config)
+    run, data = config.run, config.data
+    run.name = run.name or (stored.run.name if stored else folder.path.name)
+    run.root = _absolute(run.root)
+    run.dir = None if run.dir is None else str(folder.path)
+    if run.init_from is not None:
+        source = Path(run.init_from).expanduser().resolve()
+        # Given again, `init_from=outputs/latest` has come to mean this very run.
+        is_itself = stored is not None and source.is_relative_to(folder.path)
+        run.init_from = stored.run.init_from if stored and is_itself else str(source)
+    if isinstance(data, TextConfig):
+        for key in ("path", "val_path", "cache_dir"):
+            setattr(data, key, getattr(data, key) and _absolute(getattr(data, key)))
+        if data.tokenizer != "bytes" and Path(data.tokenizer).expanduser().exists():
+            data.tokenizer = _absolute(data.tokenizer)
+    if stored and config.trainer.precision == "auto":
+        config.trainer.precision = stored.trainer.precision
+    total = stored.schedule.total_steps if stored else config.trainer.max_steps
+    _pin_schedule(config.schedule, total, config)
+    for group in config.groups.values():
+        if group.schedule is not None:
+            _pin_schedule(group.schedule, config.schedule.total_steps, config)
+    return config
+
+
+def check_continuation(config: Config, stored: Config, folder: RunFolder) -> None:
+    """Refuse to continue a run as another experiment."""
+    changed = differences(result_keys(stored), result_keys(config))
+    is_extended = config.trainer.max_steps > stored.trainer.max_steps
+    if is_extended:
+        del changed["trainer.max_steps"]
+    if changed:
+        raise UsageError(
+            f"{folder.path} holds a run with other settings ({'; '.join(changed.values())}). "
+            "Give the same ones to continue it, or choose another run.name. To start from its "
+            "weights, use run.init_from."
+        )
+    if is_extended:
+        log.info(
+            f"trainer.max_steps is raised from {stored.trainer.max_steps} to "
+            f"{config.trainer.max_steps}; schedule.total_steps stays {config.schedule.total_steps}."
+        )
+
+
+def _pin_schedule(schedule: ScheduleConfig, total: int | None, config: Config) -> None:
+    schedule.total_steps = schedule.total_steps or total
+    if isinstance(schedule, NoamConfig) and isinstance(config.model, SizedModel):
+        schedule.model_size = schedule.model_size or config.model.n_embd
+
+
+def _absolute(path: str) -> str:
+    return str(Path(path).expanduser().absolute())

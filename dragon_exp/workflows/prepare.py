@@ -1,0 +1,18 @@
+"""Build a config's dataset, and nothing else."""
+
+from typing import Any
+
+from dragon_exp.config.schema import Config
+from dragon_exp.data.build import build_dataset
+from dragon_exp.data.text import TextDataset
+from dragon_exp.workflows.configure import find_source
+from dragon_exp.workflows.spec import describe_data
+
+
+def prepare(config: Config) -> dict[str, Any]:
+    dataset = build_dataset(config, find_source(config) if config.run.init_from else None)
+    report = describe_data(dataset)
+    if isinstance(dataset, TextDataset):
+        report["cached"] = all(corpus.was_cached for corpus in dataset.corpora)
+        report["cache"] = str(dataset.corpora[0].folder)
+    return report

@@ -1,0 +1,158 @@
+"""Start a job's ranks on this machine, pass signals on to them, and leave none behind.
+
+Each job gets fresh processes, since DeepSpeed leaves global state. They are forked from a server
+that has imported torch once. torch's elastic launcher does not fit here: it kills its workers on
+a signal instead of letting them save, and they outlive it when it is killed.
+"""
+
+import atexit
+import errno
+import multiprocessing
+import os
+import signal
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from contextlib import suppress
+from functools import cache
+from multiprocessing import forkserver
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any, NamedTuple, cast
+
+from dragon_exp.errors import RunError, UsageError
+from dragon_exp.runs.job import Job
+from dragon_exp.runtime.signals import Signals
+
+PRELOAD = ["dragon_exp.fit", "torch._dynamo"]
+_GRACE_SECONDS = 5  # for rank 0 to tell W&B of another rank's failure
+
+
+class Failure(NamedTuple):
+    at: float
+    message: str
+
+
+@cache
+def start_server() -> Any:
+    """Call it early: the server imports torch while the caller does."""
+    if "forkserver" not in multiprocessing.get_all_start_methods():
+        return multiprocessing.get_context("spawn")
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(PRELOAD)
+    forkserver.ensure_running()
+    atexit.register(_kill, forkserver._forkserver._forkserver_pid)  # type: ignore[attr-defined]
+    return context
+
+
+def refuse_unguarded_script() -> None:
+    """A rank imports the main script again, which must not start a run of its own."""
+    if getattr(multiprocessing.current_process(), "_inheriting", False):
+        raise UsageError('To train on several ranks, call train under if __name__ == "__main__":')
+
+
+def run_ranks(job: Job, signals: Signals) -> None:
+    context, processes, pipes = start_server(), [], []
+    with tempfile.TemporaryDirectory(prefix="dragon_exp-") as folder:
+        address = f"file://{Path(folder, 'store')}"
+        try:
+            for rank in range(job.layout.world):
+                ours, theirs = context.Pipe()
+                # The server keeps the environment that it started with, so pass today's.
+                arguments = (job, rank, address, dict(os.environ), theirs)
+                processes.append(context.Process(target=_rank_main, args=arguments))
+                processes[-1].start()
+                theirs.close()
+                pipes.append(ours)
+            _supervise(processes, pipes, signals)
+        finally:
+            for process in processes[1:]:
+                process.kill()
+            for process in processes:
+                process.join(_GRACE_SECONDS if process.pid else 0)
+                process.kill()
+            for pipe in pipes:
+                pipe.close()
+
+
+def _supervise(processes: list[Any], pipes: list[Connection], signals: Signals) -> None:
+    """Wait for every rank's report, and raise the first failure."""
+    waiting, forwarded = list(pipes), False
+    while waiting:
+        failures = []
+        for pipe in cast(list[Connection], wait(waiting, timeout=0.1)):
+            rank = pipes.index(pipe)
+            waiting.remove(pipe)
+            try:
+                failures.append(pipe.recv())
+            except (EOFError, OSError):
+                processes[rank].join(1)
+                failures.append(Failure(0, f"Rank {rank} {_death(processes[rank].exitcode)}."))
+        if any(failures):
+            raise RunError(min(filter(None, failures)).message)
+        if signals.received and not forwarded:
+            forwarded = True
+            for pipe in waiting:
+                with suppress(OSError):
+                    pipe.send(signals.received)
+
+
+def _death(code: int | None) -> str:
+    if code is None or code >= 0:
+        return f"died with exit code {code}"
+    hint = ", perhaps for lack of memory" if -code == signal.SIGKILL else ""
+    return f"was killed by {signal.Signals(-code).name}{hint}"
+
+
+def _rank_main(job: Job, rank: int, address: str, env: dict[str, str], pipe: Connection) -> None:
+    with Signals().listening() as signals:
+        threading.Thread(target=_follow_launcher, args=(pipe, signals), daemon=True).start()
+        os.environ.clear()
+        os.environ.update(env)
+        failure = None
+        try:
+            import torch
+
+            from dragon_exp.fit import fit
+            from dragon_exp.parallel.ranks import Ranks
+
+            if "OMP_NUM_THREADS" not in env:
+                torch.set_num_threads(max(1, torch.get_num_threads() // job.layout.devices))
+            ranks = Ranks.join(job.layout, rank, rank, address)
+            fit(job, ranks, signals)
+            ranks.most([0])  # a rank that left early would cut the others' last messages short
+        except BaseException as error:
+            failure = Failure(time.time(), describe_failure(error, rank))
+        with suppress(OSError):
+            sys.stdout.flush()
+            pipe.send(failure)
+        os._exit(0)  # a normal exit may wait for ever on a broken process group
+
+
+def describe_failure(error: BaseException, rank: int | None = None) -> str:
+    """Our own errors say enough. Any other comes with its traceback."""
+    if isinstance(error, RunError | UsageError):
+        return str(error)
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return (
+            f"Cannot write the run: {error.strerror}. Earlier checkpoints are kept. Make room on "
+            "the disk, and give the same command again."
+        )
+    who = "The run" if rank is None else f"Rank {rank}"
+    return f"{who} failed:\n{''.join(traceback.format_exception(error)).rstrip()}"
+
+
+def _follow_launcher(pipe: Connection, signals: Signals) -> None:
+    try:
+        while True:
+            signals.note(pipe.recv())
+    except (EOFError, OSError):  # the launcher is gone, and its lock on the run with it
+        os._exit(1)
+
+
+def _kill(pid: int) -> None:
+    with suppress(OSError):
+        os.kill(pid, signal.SIGKILL)
+        os.waitpid(pid, 0)

@@ -1,0 +1,104 @@
+"""spec.json: what a config became on this machine."""
+
+import dataclasses
+import platform
+import subprocess
+from contextlib import suppress
+from importlib import metadata
+from typing import Any
+
+import torch
+from torch import nn
+
+from dragon_exp.config.layout import Layout
+from dragon_exp.config.model import DragonConfig
+from dragon_exp.config.parse import to_dict
+from dragon_exp.config.schema import Config
+from dragon_exp.data.contracts import Dataset
+from dragon_exp.data.text import TextDataset
+from dragon_exp.kernels.executors import choose_executor
+from dragon_exp.models.contracts import Stateful
+from dragon_exp.optim.build import muon_matrices
+from dragon_exp.optim.groups import Groups
+from dragon_exp.runtime.devices import device_name
+
+_PACKAGES = ("dragon-exp", "torch", "lightning", "hydra-core", "deepspeed", "triton", "wandb")
+
+
+def describe(config: Config, layout: Layout, model: nn.Module, dataset: Dataset) -> dict[str, Any]:
+    groups = Groups(config.groups, model)
+    executor = None
+    if isinstance(config.model, DragonConfig):
+        executor = choose_executor(config.model.executor, torch.device(layout.accelerator))
+    return {
+        "model": {
+            **to_dict(config.model),
+            "vocab_size": getattr(dataset, "vocab_size", None),
+            "parameters": sum(p.numel() for p in model.parameters()),
+            "shapes": {name: list(p.shape) for name, p in model.named_parameters()},
+        },
+        "optimizer": {
+            **to_dict(config.optimizer),
+            "muon_matrices": muon_matrices(config.optimizer, model),
+            "groups": {name: groups.members(name) for name in config.groups},
+        },
+        "layout": {
+            **dataclasses.asdict(layout),
+            "world_size": layout.world,
+            "data": layout.data,
+            "device": device_name(layout.accelerator),
+        },
+        "kernel": {
+            "executor": executor,
+            "precision": layout.precision,
+            "compile": config.trainer.compile,
+        },
+        "state_layout": _state_layout(config, model),
+        "data": describe_data(dataset),
+        "versions": _versions(),
+        "git": _git(),
+    }
+
+
+def describe_data(dataset: Dataset) -> dict[str, Any]:
+    about: dict[str, Any] = {"fingerprint": dataset.fingerprint}
+    if isinstance(dataset, TextDataset):
+        about |= {
+            "vocab_size": dataset.vocab_size,
+            "train_tokens": len(dataset.train),
+            "val_tokens": len(dataset.held_out),
+            "windows_per_epoch": dataset.windows,
+        }
+    return about
+
+
+def _state_layout(config: Config, model: nn.Module) -> dict[str, Any] | None:
+    """Each layer's state for one row."""
+    if not isinstance(model, Stateful):
+        return None
+    layers = []
+    for state in model.initial_state(1).layers:
+        names = [f"axis_{axis}" for axis in range(state.ndim)]
+        if isinstance(config.model, DragonConfig):
+            names = ["row", "head", "neuron", "embd"]
+        layers.append({"state": dict(zip(names, state.shape, strict=True))})
+    return {"tracks_position": True, "layers": layers}
+
+
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return versions
+
+
+def _git() -> dict[str, Any] | None:
+    """The commit of the folder that the command was given in."""
+    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    try:
+        found = subprocess.run(command, capture_output=True, text=True, check=True, timeout=5)
+    except (OSError, subprocess.SubprocessError):
+        return None
+    commit, _, dirty = found.stdout.strip().partition("-")
+    return {"commit": commit, "dirty": bool(dirty)}
