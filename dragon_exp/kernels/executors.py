@@ -1,5 +1,6 @@
 """Executors by the name that `model.executor` gives."""
 
+import importlib.util
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -7,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dragon_exp.kernels import chunks, layer, reference
+from dragon_exp.kernels import chunks, layer, reference, residual
 
 
 class Executor(NamedTuple):
@@ -21,17 +22,37 @@ EXECUTORS = {
     "dense": Executor(reference.dense),
     "recurrent": Executor(reference.recurrent),
     "chunked": Executor(partial(chunks.neurons, fused=False), reads_rounded=True),
+    "fused": Executor(
+        partial(chunks.neurons, fused=True), layer.rotation_steps, residual.residual, True
+    ),
 }
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+
+
+def _can_fuse(device: torch.device) -> bool:
+    if device.type != "cuda" or not HAS_TRITON or torch.version.hip:
+        return False
+    # A run may be planned for a GPU on a machine that has none.
+    return not torch.cuda.is_available() or torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def choose_executor(name: str, device: torch.device) -> str:
     """What `name` means on this device: `auto` becomes the fastest executor."""
+    if name == "fused" and not _can_fuse(device):
+        raise ValueError(
+            "model.executor=fused needs Triton and an NVIDIA GPU from Ampere on, and this run is "
+            f"on {device}. Set model.executor=auto."
+        )
     if name != "auto":
         return name
+    if _can_fuse(device):
+        return "fused"
     # `chunked` rotates with complex numbers, which other backends may lack.
     return "chunked" if device.type in ("cpu", "cuda") else "dense"
 
 
 def get_executor(name: str, like: Tensor) -> Executor:
     """The executor for a stream on `like`'s device and of its dtype."""
-    return EXECUTORS[choose_executor(name, like.device)]
+    name = choose_executor(name, like.device)
+    # Triton's kernels sum in fp32.
+    return EXECUTORS["chunked" if name == "fused" and like.dtype == torch.float64 else name]

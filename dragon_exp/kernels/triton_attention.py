@@ -1,0 +1,84 @@
+"""Triton kernels of attention: a chunk's scores, their gradient, and ρ from chunk to chunk."""
+
+import triton
+import triton.language as tl
+
+from dragon_exp.kernels.triton_neurons import dot, load, store
+
+
+@triton.jit
+def _place(C, BM: tl.constexpr, BN: tl.constexpr):
+    """This program's chunk, and its tile of the chunk's [C, C] scores with their lags t - s."""
+    tile, down, across = tl.program_id(0), tl.cdiv(C, BM), tl.cdiv(C, BN)
+    row, column = tile // across % down * BM, tile % across * BN
+    lag = (row + tl.arange(0, BM))[:, None] - (column + tl.arange(0, BN))[None, :]
+    return tile // (down * across), row, column, lag
+
+
+@triton.jit
+def _inner(
+    left, right, chunk, row, column, size, needed,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+):  # fmt: skip
+    """A tile of left · rightᵀ, or zeros at no cost if it is not needed."""
+    total = tl.zeros((BM, BN), tl.float32)
+    for k in range(0, tl.where(needed, size, 0), BK):
+        total = dot(load(left, chunk, row, k), load(right, chunk, column, k).T, total)
+    return total
+
+
+@triton.jit
+def _faded(tile, lag, log_decay, head):
+    if log_decay is not None:
+        tile *= tl.exp(tl.load(log_decay + head) * tl.abs(lag))
+    return tile
+
+
+@triton.jit(do_not_specialize=["per_head"])
+def scores(
+    q_rows, q_columns, out, log_decay, per_head, C, n,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+):  # fmt: skip
+    chunk, row, column, lag = _place(C, BM, BN)
+    tile = _inner(q_rows, q_columns, chunk, row, column, n, column < row + BM, BM, BN, BK)
+    tile = _faded(tile, lag, log_decay, chunk // per_head)
+    store(out, chunk, row, column, tl.where(lag > 0, tile, 0.0))
+
+
+@triton.jit(do_not_specialize=["per_head"])
+def scores_backward(
+    d_a, values, out, log_decay, per_head, C, D, BM: tl.constexpr, BK: tl.constexpr
+):  # fmt: skip
+    chunk, row, column, lag = _place(C, BM, BM)
+    below = _inner(d_a, values, chunk, row, column, D, column <= row, BM, BM, BK)
+    above = _inner(values, d_a, chunk, row, column, D, column >= row, BM, BM, BK)
+    tile = tl.where(lag > 0, below, tl.where(lag < 0, above, 0.0))
+    store(out, chunk, row, column, _faded(tile, lag, log_decay, chunk // per_head))
+
+
+@triton.jit(do_not_specialize=["heads", "rows", "chunks"])
+def scan(
+    q, values, states, fade, first, last, heads, rows, chunks, C, n, D,
+    REVERSE: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+):  # fmt: skip
+    """A program keeps [BM, BN] of one row's and head's ρ in registers, in fp32, to the end."""
+    tile, down, across = tl.program_id(0), tl.cdiv(n, BM), tl.cdiv(D, BN)
+    neuron, column = tile // across % down * BM, tile % across * BN
+    sequence = tile // (down * across)
+    head = sequence // rows
+    rho = tl.zeros((BM, BN), tl.float32)
+    if first is not None:
+        neurons, columns = neuron + tl.arange(0, BM)[:, None], column + tl.arange(0, BN)[None, :]
+        offsets = ((sequence % rows * heads + head).to(tl.int64) * n + neurons) * D + columns
+        inside = (neurons < n) & (columns < D)
+        rho = tl.load(first + offsets, inside, other=0.0).to(tl.float32)
+    for step in range(chunks):
+        index = chunks - 1 - step if REVERSE else step
+        chunk = sequence * chunks + index
+        store(states, chunk, neuron, column, rho)
+        if fade is not None:
+            rho *= tl.load(fade + head * chunks + index)
+        for k in range(0, C, BK):
+            rho = dot(load(q, chunk, k, neuron).T, load(values, chunk, k, column), rho)
+    if first is not None:
+        tl.store(last + offsets, rho, inside)

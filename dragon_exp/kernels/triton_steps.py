@@ -1,0 +1,244 @@
+"""The steps of `passes` as launches of Triton kernels. Activations are [H, B, chunks, C, ·]."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from dragon_exp.kernels import triton_attention, triton_neurons, triton_norms, triton_token
+from dragon_exp.kernels import triton_tiles
+from dragon_exp.kernels.dropout import threshold
+from dragon_exp.kernels.layer import Layer
+from dragon_exp.kernels.triton_tiles import Tile, span, tile_for
+
+
+def _count(size: int, tile: int) -> int:
+    return -(-size // tile)
+
+
+def _power_of_two(size: int) -> int:
+    return 1 << (size - 1).bit_length()
+
+
+def _launch(kernel: Any, grid: tuple[int, ...], like: Tensor, *args: Any, **options: Any) -> None:
+    with torch.cuda.device_of(like):  # Triton launches on the current device, not the tensors'
+        kernel[grid](*args, **options)
+
+
+def _by_head(x: Tensor, height: int, width: int) -> TensorDescriptor:
+    """x as [H, rows, ·], to be read or written in tiles of this size."""
+    x = x.flatten(1, -2).contiguous()
+    if x.data_ptr() % 16:  # a matrix may be a view into a sharding library's flat buffer
+        x = x.clone()
+    shape = list(x.shape)
+    return TensorDescriptor(x, shape, [shape[1] * shape[2], shape[2], 1], [1, height, width])
+
+
+def _by_chunk(x: Tensor, height: int, width: int) -> TensorDescriptor:
+    return _by_head(x.flatten(0, 2), height, width)
+
+
+def _span(tile: Tile, width: int, out: Tensor) -> tuple[int, int]:
+    """How many tiles of tokens a program takes, and how many programs then share its neurons."""
+    heads, count, n = out.flatten(1, -2).shape
+    tiles = _count(count, tile.m)
+    each = span(tiles, heads * _count(n, tile.n), out.device) if width <= tile.k else 1
+    return each, _count(tiles, each)
+
+
+def _walk(kernel: Any, tile: Tile, rows: Tensor, out: Tensor, *args: Any) -> None:
+    """Launch a kernel that maps `rows` to the neurons of `out`, holding its weights."""
+    heads, count, n = out.flatten(1, -2).shape
+    each, groups = _span(tile, rows.shape[-1], out)
+    _launch(
+        kernel, (_count(n, tile.n), groups, heads), out,
+        _by_head(rows, tile.m, tile.k), *args, count, each,
+        D=rows.shape[-1], BM=tile.m, BN=tile.n, FLIP=tile.flip, STAGES=tile.stages,
+        num_warps=tile.warps, num_stages=tile.stages,
+    )  # fmt: skip
+
+
+def _by_row(kernel: Any, width: int, *args: Any) -> None:
+    """Launch a norm's kernel. Its tensors are contiguous, and shaped like the first."""
+    like = args[0]
+    size = like.shape[-1]
+    count, block = like.numel() // size, _power_of_two(size)
+    rows = max(1, 1024 // block)
+    _launch(kernel, (_count(count, rows),), like, *args, count, size, width, BM=rows, BD=block)
+
+
+def encode(values: Tensor, encoder: Tensor, rotation: Tensor) -> tuple[Tensor, Tensor]:
+    _, width, n = encoder.shape
+    tile = tile_for("encode", values, width)
+    x, q = (values.new_empty(*values.shape[:-1], n) for _ in range(2))
+    tensors = _by_head(encoder, tile.k, tile.n), *(_by_head(t, tile.m, tile.n) for t in (x, q))
+    length = x.shape[2] * x.shape[3]
+    _walk(triton_neurons.encode, tile, values, x, *tensors, _paired(rotation, n), n, length)
+    return x, q
+
+
+def _paired(rotation: Tensor, n: int) -> Tensor:
+    """The rotation with a pair for each of n neurons, padding included."""
+    missing = n // 2 - rotation.shape[1]
+    return torch.nn.functional.pad(rotation, (0, missing)) if missing else rotation.contiguous()
+
+
+def scores(q: Tensor, log_decay: Tensor | None) -> Tensor:
+    heads, rows, chunks, size, n = q.shape
+    tile = tile_for("scores", q)
+    out = q.new_empty(*q.shape[:-1], size)
+    programs = heads * rows * chunks * _count(size, tile.m) * _count(size, tile.n)
+    _launch(
+        triton_attention.scores, (programs,), q,
+        _by_chunk(q, tile.m, tile.k), _by_chunk(q, tile.n, tile.k), _by_chunk(out, tile.m, tile.n),
+        log_decay, rows * chunks, size, n,
+        BM=tile.m, BN=tile.n, BK=tile.k, num_warps=tile.warps, num_stages=tile.stages,
+    )  # fmt: skip
+    return out
+
+
+def scan(
+    q: Tensor, values: Tensor, fade: Tensor | None, first: Tensor | None, reverse: bool
+) -> tuple[Tensor, Tensor | None]:
+    heads, rows, chunks, size, n = q.shape
+    tile, width = tile_for("scan", q), values.shape[-1]
+    states = q.new_empty(heads, rows, chunks, n, width)
+    last = None
+    if first is not None:
+        first, last = first.contiguous(), first.new_empty(first.shape)
+    _launch(
+        triton_attention.scan, (heads * rows * _count(n, tile.m) * _count(width, tile.n),), q,
+        _by_chunk(q, tile.k, tile.m), _by_chunk(values, tile.k, tile.n),
+        _by_chunk(states, tile.m, tile.n), fade, first, last, heads, rows, chunks, size, n, width,
+        REVERSE=reverse, BM=tile.m, BN=tile.n, BK=tile.k,
+        num_warps=tile.warps, num_stages=tile.stages,
+    )  # fmt: skip
+    return states, last
+
+
+def normalize(a: Tensor, width: int, scale: float, dtype: torch.dtype) -> Tensor:
+    out = a.new_empty(a.shape, dtype=dtype)
+    _by_row(triton_norms.normalize, width, a.contiguous(), out, scale)
+    return out
+
+
+def gate(
+    x: Tensor, a: Tensor, encoder_v: Tensor, p: float, tokens: Tensor | None, units: Tensor | None
+) -> Tensor:
+    _, width, n = encoder_v.shape
+    tile, g = tile_for("gate", x, width), torch.empty_like(x)
+    tensors = _by_head(encoder_v, tile.k, tile.n), *(_by_head(t, tile.m, tile.n) for t in (x, g))
+    _walk(triton_neurons.gate, tile, a, g, *tensors, tokens, units, threshold(p), n)
+    return g
+
+
+def gate_backward(
+    d_out: Tensor, decoder: Tensor, x: Tensor, g: Tensor, want_decoder: bool
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    width = decoder.shape[-1]
+    tile = tile_for("gate_backward", x, width)
+    d_x, d_y = torch.empty_like(x), torch.empty_like(x)
+    tensors = (_by_head(t, tile.m, tile.n) for t in (x, g, d_x, d_y))
+    weights = _by_head(decoder, tile.n, tile.k)
+    if not (want_decoder and tile.fuse):
+        _walk(triton_neurons.gate_backward, tile, d_out[None], d_x, weights, *tensors, None)
+        return d_x, d_y, None
+    _, groups = _span(tile, width, x)
+    parts = decoder.new_empty(groups, *decoder.shape, dtype=torch.float32)
+    out = _by_head(parts.flatten(0, 1), tile.n, tile.k)
+    _walk(triton_neurons.gate_backward, tile, d_out[None], d_x, weights, *tensors, out)
+    return d_x, d_y, parts.sum(0) if groups > 1 else parts[0]
+
+
+def normalize_backward(d_normed: Tensor, a: Tensor, width: int, scale: float) -> Tensor:
+    d_a = torch.empty_like(d_normed)
+    _by_row(triton_norms.normalize_backward, width, d_normed, a.contiguous(), d_a, scale)
+    return d_a
+
+
+def scores_backward(d_a: Tensor, values: Tensor, log_decay: Tensor | None) -> Tensor:
+    heads, rows, chunks, size, width = d_a.shape
+    tile = tile_for("scores_backward", d_a)
+    out = d_a.new_empty(*d_a.shape[:-1], size)
+    programs = heads * rows * chunks * _count(size, tile.m) ** 2
+    _launch(
+        triton_attention.scores_backward, (programs,), out,
+        _by_chunk(d_a, tile.m, tile.k), _by_chunk(values, tile.m, tile.k),
+        _by_chunk(out, tile.m, tile.m), log_decay, rows * chunks, size, width,
+        BM=tile.m, BK=tile.k, num_warps=tile.warps, num_stages=tile.stages,
+    )  # fmt: skip
+    return out
+
+
+def encode_backward(
+    d_scores: Tensor,
+    q: Tensor,
+    through_states: list[tuple[Tensor, Tensor]],
+    d_x: Tensor,
+    x: Tensor,
+    rotation: Tensor,
+) -> Tensor:
+    heads, rows, chunks, size, n = q.shape
+    tile, out = tile_for("encode_backward", q), torch.empty_like(q)
+    operands = [
+        operand
+        for left, right in through_states
+        for operand in (_by_chunk(left, tile.m, tile.k), _by_chunk(right, tile.n, tile.k))
+    ]
+    count = heads * rows * chunks * _count(size, tile.m) * _count(n, tile.n)
+    programs = min(count, triton_tiles.processors(q.device) * tile.flip) if tile.flip else count
+    _launch(
+        triton_neurons.encode_backward, (programs,), q,
+        _by_chunk(d_scores, tile.m, tile.k), _by_chunk(q, tile.k, tile.n),
+        *(operands or [None] * 4), *(_by_chunk(t, tile.m, tile.n // 2) for t in (d_x, out)),
+        _paired(rotation, n), n, size, chunks, count,
+        D=through_states[0][0].shape[-1] if through_states else 0,
+        BM=tile.m, BN=tile.n, BK=tile.k, FLAT=bool(tile.flip) and not through_states,
+        num_warps=tile.warps, num_stages=tile.stages,
+    )  # fmt: skip
+    return out
+
+
+def residual(v: Tensor, out: Tensor) -> Tensor:
+    after = v.new_empty(v.shape)
+    _by_row(triton_norms.residual, v.shape[-1], v.contiguous(), out.contiguous(), after)
+    return after
+
+
+def residual_backward(d_after: Tensor, v: Tensor, out: Tensor) -> list[Tensor]:
+    inputs = (x.contiguous() for x in (d_after, v, out))
+    gradients = [v.new_empty(v.shape), out.new_empty(v.shape)]
+    _by_row(triton_norms.residual_backward, v.shape[-1], *inputs, *gradients)
+    return gradients
+
+
+def _over_neurons(kernel: Any, x: Tensor, width: int, groups: int, *args: Any) -> Tensor:
+    """Launch a kernel of `triton_token` for x [B, H, n], and add its parts into [groups, D]."""
+    rows, heads, n = x.shape
+    block = _power_of_two(width)
+    elements, warps = triton_tiles.TOKEN[kernel.__name__]
+    neurons = min(max(2, elements // block), 64)
+    tiles = _count(n, neurons)
+    parts, total = x.new_empty(rows * heads * tiles, width), x.new_empty(groups, width)
+    _launch(
+        kernel, (rows * tiles, heads), x, *args, parts, rows, n, width,
+        BN=neurons, BD=block, num_warps=warps,
+    )  # fmt: skip
+    count = len(parts) // groups
+    _launch(
+        triton_token.add_parts, (groups, _count(width, 8)), x, parts, total, count, width,
+        BM=min(_power_of_two(count), 1024), BD=8, num_warps=8,
+    )  # fmt: skip
+    return total
+
+
+def token(v: Tensor, layer: Layer, before: Tensor, after: Tensor) -> Tensor:
+    rows, heads, n, width = before.shape
+    encoder, encoder_v, decoder = (matrix.contiguous() for matrix in layer[:3])
+    x = v.new_empty(rows, heads, n, dtype=torch.float32)
+    inputs = v.contiguous(), encoder, layer.rotation, layer.log_decay, before, after, x
+    a = _over_neurons(triton_token.attend, x, width, rows * heads, *inputs)
+    if layer.sum_over_head is not None:
+        a = layer.sum_over_head(a.view(rows, heads, 1, width)).contiguous()
+    return _over_neurons(triton_token.emit, x, width, rows, a, x, encoder_v, decoder)

@@ -1,0 +1,80 @@
+"""Triton kernels for one token a row. They read the weights and ρ once, and write ρ once.
+
+A program owns BN neurons of one head and row, and writes its part of a sum over the neurons.
+`add_parts` adds the parts in a fixed order, which atomics would not.
+"""
+
+import triton
+import triton.language as tl
+
+from dragon_exp.kernels.triton_neurons import cos_sin
+from dragon_exp.kernels.triton_norms import norm
+
+
+@triton.jit
+def _place(rows, n, D, BN: tl.constexpr, BD: tl.constexpr):
+    """Row, head, first neuron, index of the part, and which of a [BN, BD] tile exists."""
+    # Rows vary fastest, so that programs which read the same weights run together.
+    row, tile = (tl.program_id(0) % rows).to(tl.int64), tl.program_id(0) // rows
+    head = tl.program_id(1).to(tl.int64)
+    part = (row * tl.num_programs(1) + head) * tl.cdiv(n, BN) + tile
+    inside = (tile * BN + tl.arange(0, BN) < n)[:, None] & (tl.arange(0, BD) < D)[None, :]
+    return row, head, tile * BN, part, inside
+
+
+@triton.jit
+def _fire(vector, encoder, head, neurons, columns, inside, n, D):
+    """relu(vector · encoder) for these neurons."""
+    offsets = (head * D + columns[:, None]) * n + neurons[None, :]
+    weights = tl.load(encoder + offsets, inside.T, other=0.0).to(tl.float32)
+    return tl.maximum(tl.sum(vector[:, None] * weights, 0), 0.0, tl.PropagateNan.ALL)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def attend(
+    v_in, encoder, rotation, log_decay, before, after, x_out, parts, rows, n, D,
+    BN: tl.constexpr, BD: tl.constexpr,
+):  # fmt: skip
+    row, head, first, part, inside = _place(rows, n, D, BN, BD)
+    neurons, columns = first + tl.arange(0, BN), tl.arange(0, BD)
+    units = (row * tl.num_programs(1) + head) * n + neurons
+    offsets = units[:, None] * D + columns[None, :]
+    # ρ is not read again before the next token, so it should not push weights out of the cache.
+    rho = tl.load(before + offsets, inside, other=0.0, eviction_policy="evict_first")
+    v = tl.load(v_in + row * D + columns, columns < D, other=0.0).to(tl.float32)
+    cos, sin = cos_sin((tl.load(rotation + neurons // 2, neurons < n, other=0) >> 32).to(tl.int32))
+    x = _fire(v, encoder, head, neurons, columns, inside, n, D)
+    tl.store(x_out + units, x, neurons < n)
+    partner = tl.gather(x, tl.arange(0, BN) ^ 1, 0)
+    q = (x * cos + tl.where(neurons % 2 == 0, -partner, partner) * sin)[:, None]
+    tl.store(parts + part * D + columns, tl.sum(q * rho, 0), columns < D)
+    rho += q * v[None, :]
+    if log_decay is not None:
+        rho *= tl.exp(tl.load(log_decay + head))
+    tl.store(after + offsets, rho, inside, eviction_policy="evict_first")
+
+
+@triton.jit(do_not_specialize=["rows"])
+def emit(
+    a_in, x_in, encoder_v, decoder, parts, rows, n, D, BN: tl.constexpr, BD: tl.constexpr
+):  # fmt: skip
+    row, head, first, part, inside = _place(rows, n, D, BN, BD)
+    neurons, columns = first + tl.arange(0, BN), tl.arange(0, BD)
+    sequence = row * tl.num_programs(1) + head
+    weights = tl.load(decoder + (head * n + neurons[:, None]) * D + columns, inside, other=0.0)
+    x = tl.load(x_in + sequence * n + neurons, neurons < n, other=0.0)
+    a, _ = norm(tl.load(a_in + sequence * D + columns, columns < D, other=0.0), columns < D, D)
+    g = x * _fire(a, encoder_v, head, neurons, columns, inside, n, D)
+    tl.store(parts + part * D + columns, tl.sum(g[:, None] * weights, 0), columns < D)
+
+
+@triton.jit
+def add_parts(parts, out, count, D, BM: tl.constexpr, BD: tl.constexpr):
+    """[groups, count, D] to [groups, D]."""
+    group, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BD + tl.arange(0, BD)
+    total = tl.zeros((BM, BD), tl.float32)
+    for first in range(0, count, BM):
+        rows = first + tl.arange(0, BM)[:, None]
+        inside = (rows < count) & (columns < D)[None, :]
+        total += tl.load(parts + (group * count + rows) * D + columns[None, :], inside, other=0.0)
+    tl.store(out + group * D + columns, tl.sum(total, 0), columns < D)
