@@ -40,6 +40,7 @@ class WandbLogger(Logger):
         self._ledger = folder.path / "wandb" / "segments.json"
         self._segments: dict[str, int] = {}  # each closed one's last step
         self._logged = -1
+        self._is_only_run = False  # a notebook may have a W&B run of its own
 
     @property
     def name(self) -> str:
@@ -57,6 +58,7 @@ class WandbLogger(Logger):
         with self._harmless():
             import wandb
 
+            self._is_only_run = wandb.run is None
             mode = self._mode(wandb)
             if mode == "online":
                 try:
@@ -90,7 +92,6 @@ class WandbLogger(Logger):
                 if segment.name not in self._segments:
                     shutil.rmtree(segment)
         spec = self.folder.spec()
-        self._is_only_run = wandb.run is None
         self.run = wandb.init(
             id=spec["id"],
             name=self.config.run.name,
@@ -146,22 +147,25 @@ class WandbLogger(Logger):
         """The config is sent when the run opens."""
 
     def close(self, exit_code: int, summary: Mapping[str, Any]) -> None:
-        if self.run is None:
-            return
         with self._harmless():
-            import wandb
+            if self.run is not None:
+                self._finish(exit_code, summary)
+        if self._is_only_run:
+            with self._harmless():
+                import wandb
 
-            segment, offline = Path(self.run.dir).parent, self.run.offline
-            best = {f"best/{key}": value for key, value in summary.get("best", {}).items()}
-            self.run.summary.update({k: summary.get(k) for k in ("status", "stop_reason")} | best)
-            self.run.finish(exit_code)
-            self.run = None
-            if self._is_only_run:
-                wandb.teardown()  # ends W&B's helper process
-            if offline:
-                write_json(self._ledger, self._segments | {segment.name: self._logged})
-                paths = [str(segment.with_name(name)) for name in [*self._segments, segment.name]]
-                log.info(f"W&B ran offline. To upload: wandb sync {shlex.join(paths)}")
+                wandb.teardown()  # ends its helper process, and forgets this job's settings
+
+    def _finish(self, exit_code: int, summary: Mapping[str, Any]) -> None:
+        segment, offline = Path(self.run.dir).parent, self.run.offline
+        best = {f"best/{key}": value for key, value in summary.get("best", {}).items()}
+        self.run.summary.update({key: summary.get(key) for key in ("status", "stop_reason")} | best)
+        self.run.finish(exit_code)
+        self.run = None
+        if offline:
+            write_json(self._ledger, self._segments | {segment.name: self._logged})
+            paths = [str(segment.with_name(name)) for name in [*self._segments, segment.name]]
+            log.info(f"W&B ran offline. To upload: wandb sync {shlex.join(paths)}")
 
     @contextmanager
     def _harmless(self) -> Iterator[None]:

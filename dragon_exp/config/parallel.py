@@ -94,3 +94,4 @@ class MemoryConfig:
     recompute_every: int = execution(
         0, "Keep only the input of every so many layers and recompute the rest; 0 is off.", least=0
     )
+    lean: bool = execution(False, "Keep none of Dragon's neuron-sized activations for backward.")

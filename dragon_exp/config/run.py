@@ -24,6 +24,10 @@ class TrainerConfig:
         "auto", "Dtype of the products: `auto` is bf16 on a GPU that has it, otherwise fp32."
     )
     compile: bool = execution(False, "Run the model and its loss through `torch.compile`.")
+    capture: Literal["auto"] | bool = execution(
+        "auto", "Replay the step as a CUDA graph: `auto` is on one GPU, with built-in parts."
+    )
+    profile_steps: int = execution(0, "Trace this many steps, after 3 to warm up.", least=0)
 
     @property
     def max_seconds(self) -> float | None:
@@ -76,6 +80,11 @@ class WandbConfig(Node):
     mode: Literal["auto", "online", "offline", "disabled"] = execution(
         "auto", "`auto` is WANDB_MODE if set, else online when logged in, else offline."
     )
+
+
+@dataclass
+class TensorBoardConfig(Node):
+    name: str = "tensorboard"
 
 
 @dataclass

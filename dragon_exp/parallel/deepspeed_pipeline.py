@@ -42,7 +42,8 @@ class DeepSpeedPipelineStrategy(PipelineStrategy):
         held, layout = super().distribute(model), self.layout
         deepspeed = import_deepspeed(layout, self.ranks)
         own = _Stage(self._forward, held.values())
-        topology = deepspeed.pipe.ProcessTopology(["data", "pipe"], [layout.data, layout.stages])
+        axes = ["data", "pipe"]  # so that the stage is the rank modulo the stages
+        topology = deepspeed.runtime.pipe.ProcessTopology(axes, [layout.data, layout.stages])
         with redirect_stdout(io.StringIO()):
             module = deepspeed.pipe.PipelineModule(
                 [own if stage == self.stage else nn.Identity() for stage in range(layout.stages)],

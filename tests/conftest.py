@@ -1,0 +1,51 @@
+import os
+import sys
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support import Lab, write_corpora
+
+os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # the models are tiny, and tests run side by side
+
+settings.register_profile(
+    "quick",
+    max_examples=40,
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def corpora(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("corpora")
+    write_corpora(folder)
+    return folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def environment(tmp_path_factory):
+    import torch
+
+    from dragon_exp.workflows import processes
+
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+    if sys.platform == "linux" and not torch.cuda.is_available():
+        # Saves each DeepSpeed case the import, which also fixes its accelerator.
+        os.environ["DS_ACCELERATOR"] = "cpu"
+        processes.PRELOAD.append("deepspeed")
+
+
+@pytest.fixture
+def lab(tmp_path, corpora):
+    return Lab(tmp_path, corpora)
+
+
+@pytest.fixture(scope="session")
+def shared_lab(tmp_path_factory, corpora):
+    """For runs that several tests compare with."""
+    return Lab(tmp_path_factory.mktemp("shared"), corpora)

@@ -1,0 +1,55 @@
+import pytest
+import torch
+
+from dragon_exp.optim.optimizers import SGD, AdamW, Muon
+
+
+def descend(make, shape=(12, 20), steps=6):
+    """The change in two tensors, of which the second has no gradient in steps 2 and 3."""
+    generator = torch.Generator().manual_seed(0)
+    start = torch.randn(2, *shape, generator=generator)
+    parameters = [torch.nn.Parameter(x.clone()) for x in start]
+    optimizer = make(parameters)
+    for step in range(steps):
+        for index, p in enumerate(parameters):
+            gradient = torch.randn(shape, generator=generator).mT.contiguous().mT
+            p.grad = None if index and step in (2, 3) else gradient
+        optimizer.step()
+    return torch.stack(parameters).detach() - start
+
+
+def muon(**options):
+    return lambda p: Muon([{"params": p, "muon": True}], **{"lr": 0.02} | options)
+
+
+def test_adamw_and_sgd_equal_torchs():
+    adam = {"lr": 0.1, "betas": (0.8, 0.9), "eps": 1e-3, "weight_decay": 0.3}
+    torch.testing.assert_close(
+        descend(lambda p: AdamW(p, **adam)), descend(lambda p: torch.optim.AdamW(p, **adam))
+    )
+    for momentum in (0, 0.9):
+        sgd = {"lr": 0.1, "momentum": momentum, "weight_decay": 0.3}
+        ours, theirs = (descend(lambda p, k=k, o=sgd: k(p, **o)) for k in (SGD, torch.optim.SGD))
+        torch.testing.assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("shape", [(12, 20), (20, 12)])
+@pytest.mark.parametrize("adjust", ["match_rms_adamw", "original"])
+def test_muon_equals_torchs_to_bf16s_precision(shape, adjust):
+    theirs = descend(lambda p: torch.optim.Muon(p, lr=0.02, adjust_lr_fn=adjust), shape)
+    assert (descend(muon(adjust_lr=adjust), shape) - theirs).norm() < 3e-2 * theirs.norm()
+
+
+@pytest.mark.parametrize("per_head", [True, False])
+def test_muon_applies_its_polynomial_to_the_singular_values(per_head):
+    weight = torch.nn.Parameter(torch.zeros(3, 4, 10))
+    weight.grad = gradient = torch.randn(3, 4, 10, generator=torch.Generator().manual_seed(0))
+    muon(lr=1.0, per_head=per_head)([weight]).step()
+    expected = []
+    for matrix in gradient if per_head else [torch.cat(list(gradient), dim=1)]:
+        u, s, v = torch.linalg.svd(matrix.double(), full_matrices=False)
+        s = s / s.norm()
+        for _ in range(5):
+            s = 3.4445 * s - 4.775 * s**3 + 2.0315 * s**5
+        expected += (-0.2 * matrix.shape[1] ** 0.5 * (u * s) @ v).float().split(10, dim=1)
+    torch.testing.assert_close(weight.detach(), torch.stack(expected), atol=1e-4, rtol=0)
