@@ -91,16 +91,17 @@ def rotation_table(
 def rotation_steps(
     start: Tensor | int, length: int, units: range, width: int, base: float, like: Tensor
 ) -> Tensor:
-    """[2, len(units) / 2]: each pair's phase at `start`, and its step a token, for any length.
+    """[len(units) / 2, 2]: each pair's phase at `start`, and its step a token, for any length.
 
-    They are int64 counts of 2^-64 turns, so overflow takes whole turns off a phase, exactly.
+    They are int32 counts of 2^-32 turns, so overflow takes whole turns off a phase, exactly. The
+    step's rounding costs under 1e-9 radians a token from `start` on; the phase is found in 64 bits.
     """
     first, last = -units[0] / width, -units[-2] / width
     angles = torch.logspace(
         first, last, len(units) // 2, base, dtype=torch.float64, device=like.device
     )
     steps = (angles * (2.0**64 / math.tau)).long()
-    return torch.stack((steps * start, steps))
+    return (torch.stack((steps * start, steps + 2**31), dim=-1) >> 32).int()
 
 
 def rope(x: Tensor, rotation: Tensor) -> Tensor:

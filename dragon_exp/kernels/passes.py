@@ -52,12 +52,11 @@ class Steps(Protocol):
         """g = x ⊙ y with y = relu(a · encoder_v), and 0 for the dropped units."""
 
     def gate_backward(
-        self, d_out: Tensor, decoder: Tensor, x: Tensor, g: Tensor, want_decoder: bool
-    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        self, d_out: Tensor, decoder: Tensor, x: Tensor, g: Tensor
+    ) -> tuple[Tensor, Tensor]:
         """The gate's part of x's gradient, NaN where x is 0; and the gradient before y's relu.
 
         y is g / x, and g > 0 is both y's relu mask and the dropout mask, so neither is saved.
-        The decoder's gradient comes third, if it is wanted and cheaper here than on its own.
         """
 
     def normalize_backward(self, d_normed: Tensor, a: Tensor, width: int, scale: float) -> Tensor:
@@ -151,7 +150,7 @@ def attend(
 ) -> list[Tensor]:
     """From v [B, chunks, C, D] to a, the last ρ, and what the backward pass reads."""
     steps = get_steps(fused)
-    values = encoder.new_empty(len(encoder), *v.shape).copy_(v)
+    values = torch.stack([v.to(encoder.dtype).contiguous()] * len(encoder))
     x, q = steps.encode(values, encoder, rotation)
     scores = steps.scores(q, log_decay)
     a = product(scores, values)
@@ -221,9 +220,8 @@ def emit_backward(
     """Gradients of a, x, encoder_v and the decoder."""
     steps = get_steps(fused)
     d_out = d_out.to(x.dtype).contiguous()
-    d_x, d_y, d_decoder = steps.gate_backward(d_out, decoder, x, g, want_decoder)
-    if d_decoder is None:
-        d_decoder = _matrix_gradient(g, d_out.expand(a.shape), want_decoder)
+    d_decoder = _matrix_gradient(g, d_out.expand(a.shape), want_decoder)
+    d_x, d_y = steps.gate_backward(d_out, decoder, x, g)
     d_a = steps.normalize_backward(project(d_y, encoder_v.mT), a, width, 1 / (1 - p))
     return [d_a, d_x, _matrix_gradient(normed, d_y, want_encoder_v), d_decoder]
 

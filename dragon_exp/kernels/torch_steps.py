@@ -94,12 +94,10 @@ def gate(
     return g
 
 
-def gate_backward(
-    d_out: Tensor, decoder: Tensor, x: Tensor, g: Tensor, want_decoder: bool
-) -> tuple[Tensor, Tensor, Tensor | None]:
+def gate_backward(d_out: Tensor, decoder: Tensor, x: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
     d_g = project(d_out.expand(len(x), *d_out.shape), decoder.mT)
     d_x = (g / x).mul_(d_g)
-    return d_x, _where_positive_(d_g.mul_(x), g), None
+    return d_x, _where_positive_(d_g.mul_(x), g)
 
 
 def normalize_backward(d_normed: Tensor, a: Tensor, width: int, scale: float) -> Tensor:

@@ -50,10 +50,15 @@ def scores_backward(
     d_a, values, out, log_decay, per_head, C, D, BM: tl.constexpr, BK: tl.constexpr
 ):  # fmt: skip
     chunk, row, column, lag = _place(C, BM, BM)
-    below = _inner(d_a, values, chunk, row, column, D, column <= row, BM, BM, BK)
-    above = _inner(values, d_a, chunk, row, column, D, column >= row, BM, BM, BK)
-    tile = tl.where(lag > 0, below, tl.where(lag < 0, above, 0.0))
-    store(out, chunk, row, column, _faded(tile, lag, log_decay, chunk // per_head))
+    if column > row:
+        return  # its mirror image writes it
+    tile = _inner(d_a, values, chunk, row, column, D, True, BM, BM, BK)
+    tile = tl.where(lag > 0, _faded(tile, lag, log_decay, chunk // per_head), 0.0).to(out.dtype)
+    if column == row:
+        store(out, chunk, row, row, tile + tile.T)
+    else:
+        store(out, chunk, row, column, tile)
+        store(out, chunk, column, row, tile.T)
 
 
 @triton.jit(do_not_specialize=["heads", "rows", "chunks"])

@@ -35,10 +35,10 @@ def dot(a, b, total):
 
 @triton.jit
 def _load_rotation(rotation, column, n, BN: tl.constexpr):
-    """`rotation_steps` for BN neurons."""
+    """The phases and steps of BN neurons, from `rotation_steps`."""
     pairs = column // 2 + tl.arange(0, BN // 2)
-    phase = tl.load(rotation + pairs, pairs < n // 2, other=0)
-    return phase, tl.load(rotation + n // 2 + pairs, pairs < n // 2, other=0)
+    both = tl.load(rotation.to(tl.pointer_type(tl.int64)) + pairs, pairs < n // 2, other=0)
+    return both.to(tl.int32), (both >> 32).to(tl.int32)
 
 
 @triton.jit
@@ -55,46 +55,62 @@ def cos_sin(turns):
 
 
 @triton.jit
-def _rotate(x, t, phase, step, EXACT: tl.constexpr, BACK: tl.constexpr):
+def _divide(a, b):
+    """a / b in two instructions. `/` spends more, on subnormal numbers."""
+    return tl.inline_asm_elementwise(
+        "div.approx.ftz.f32 $0, $1, $2;", "=f,f,f", [a, b], tl.float32, is_pure=True, pack=1
+    )
+
+
+@triton.jit
+def _add_unless_nan(a, b):
+    """a + b, and 0 where b is NaN. Given `tl.where`, LLVM selects in 16 bits, at twice the cost."""
+    return tl.inline_asm_elementwise(
+        "{ .reg .pred p; setp.nan.f32 p, $2, $2; add.f32 $0, $1, $2; @p mov.f32 $0, 0.0; }",
+        "=f,f,f", [a, b], tl.float32, is_pure=True, pack=1,
+    )  # fmt: skip
+
+
+@triton.jit
+def _relu(x):
+    return tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def _rotate(x, t, phase, step, BACK: tl.constexpr):
     """rope of x [tokens, neurons] at positions t, or its inverse.
 
     A table of cosines would be as many bytes to load as x. Computing them is cheaper.
     """
-    if EXACT:
-        turns = ((phase[None, :] + t[:, None] * step[None, :]) >> 32).to(tl.int32)
-    else:  # off by under 1e-9 radians a token, counted from this call's first
-        first, each = (phase >> 32).to(tl.int32), ((step + (1 << 31)) >> 32).to(tl.int32)
-        turns = first[None, :] + t[:, None] * each[None, :]
-    cos, sin = cos_sin(turns)
-    if BACK:
-        sin = -sin
+    cos, sin = cos_sin(phase[None, :] + t[:, None] * step[None, :])
     even, odd = x.reshape(x.shape[0], x.shape[1] // 2, 2).split()
-    return tl.join(even * cos - odd * sin, odd * cos + even * sin).reshape(x.shape)
-
-
-@triton.jit
-def _weights(matrix, head, k, column, NEURONS_FIRST: tl.constexpr):
-    """A [BK, BN] tile of an encoder, or of the transposed decoder."""
-    return load(matrix, head, column, k).T if NEURONS_FIRST else load(matrix, head, k, column)
+    if BACK:
+        turned = tl.join(even * cos + odd * sin, odd * cos - even * sin)
+    else:
+        turned = tl.join(even * cos - odd * sin, odd * cos + even * sin)
+    return turned.reshape(x.shape)
 
 
 @triton.jit
 def _project(
     rows, index, row, matrix, head, column, held,
-    D: tl.constexpr, BM: tl.constexpr, NEURONS_FIRST: tl.constexpr, FLIP: tl.constexpr,
+    D: tl.constexpr, BM: tl.constexpr, DECODER: tl.constexpr,
 ):  # fmt: skip
-    """A tile of rows · matrix. `held` is the matrix's first tile, which is all of it if D <= BK."""
-    BK: tl.constexpr = held.shape[0]
-    if D <= BK:
-        if FLIP:
-            total = dot(held.T, load(rows, index, row, 0).T, None).T
-        else:
-            total = dot(load(rows, index, row, 0), held, None)
-    else:
-        total = tl.zeros((BM, held.shape[1]), tl.float32)
+    """A tile of rows · encoder, or of rows · decoderᵀ.
+
+    `held` is the matrix's first tile, which is all that the program needs unless D is wider.
+    """
+    BK: tl.constexpr = held.shape[1] if DECODER else held.shape[0]
+    BN: tl.constexpr = held.shape[0] if DECODER else held.shape[1]
+    if D > BK:
+        total = tl.zeros((BM, BN), tl.float32)
         for k in range(0, D, BK):
-            weights = _weights(matrix, head, k, column, NEURONS_FIRST)
+            weights = load(matrix, head, column, k).T if DECODER else load(matrix, head, k, column)
             total = dot(load(rows, index, row, k), weights, total)
+    elif DECODER:  # transposed, since Hopper's products take under 64 columns but not rows
+        total = dot(held, load(rows, index, row, 0).T, None).T
+    else:
+        total = dot(load(rows, index, row, 0), held, None)
     return total
 
 
@@ -105,96 +121,82 @@ def _place(count, span, BM: tl.constexpr, BN: tl.constexpr):
     return tl.program_id(2), tl.program_id(0) * BN, first, tl.minimum(first + span * BM, count)
 
 
-@triton.jit
-def _relu(x):
-    return tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL)
-
-
 @triton.jit(do_not_specialize=["length", "count", "span"])
 def encode(
     values, encoder, x_out, q_out, rotation, n, length, count, span,
-    D: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, FLIP: tl.constexpr, STAGES: tl.constexpr,
+    D: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     head, column, first, last = _place(count, span, BM, BN)
-    held = _weights(encoder, head, 0, column, False)
+    held = load(encoder, head, 0, column)
     phase, step = _load_rotation(rotation, column, n, BN)
     for row in tl.range(first, last, BM, num_stages=STAGES):
-        x = _relu(_project(values, head, row, encoder, head, column, held, D, BM, False, FLIP))
+        x = _relu(_project(values, head, row, encoder, head, column, held, D, BM, False))
         store(x_out, head, row, column, x)
         t = (row + tl.arange(0, BM)) % length
-        store(q_out, head, row, column, _rotate(x, t, phase, step, held.dtype.is_fp32(), False))
+        store(q_out, head, row, column, _rotate(x, t, phase, step, False))
 
 
 @triton.jit
-def _load_keys(keys, indices, count):
+def _shifted(keys):
     """Dropout keys after the hash's first shift: see `dropout.keep_mask`."""
-    key = tl.load(keys + indices, indices < count, other=0).to(tl.uint32, bitcast=True)
-    return key ^ (key >> 16)
+    keys = keys.to(tl.uint32, bitcast=True)
+    return keys ^ (keys >> 16)
 
 
 @triton.jit(do_not_specialize=["threshold", "count", "span"])
 def gate(
     a, encoder_v, x_in, g_out, tokens, units, threshold, n, count, span,
-    D: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, FLIP: tl.constexpr, STAGES: tl.constexpr,
+    D: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     head, column, first, last = _place(count, span, BM, BN)
-    held = _weights(encoder_v, head, 0, column, False)
+    held = load(encoder_v, head, 0, column)
     if tokens is not None:
-        unit_keys = _load_keys(units + head * n, column + tl.arange(0, BN), n)
+        neurons = column + tl.arange(0, BN)
+        unit_keys = _shifted(tl.load(units + head * n + neurons, neurons < n, other=0))
         least = threshold.to(tl.uint32)
     for row in tl.range(first, last, BM, num_stages=STAGES):
         x = load(x_in, head, row, column)
-        y = _relu(_project(a, head, row, encoder_v, head, column, held, D, BM, False, FLIP))
+        y = _project(a, head, row, encoder_v, head, column, held, D, BM, False)
         if tokens is not None:
-            token_keys = _load_keys(tokens, row + tl.arange(0, BM), count)
+            token_keys = _shifted(tokens.load([row]))
             mixed = (token_keys[:, None] ^ unit_keys[None, :]) * FIRST_MULTIPLIER
             mixed = (mixed ^ (mixed >> 15)) * SECOND_MULTIPLIER
-            y = tl.where((mixed ^ (least >> 16)) >= least, y, 0.0)
-        store(g_out, head, row, column, x * y.to(x.dtype))
+            y = tl.where((mixed ^ (least >> 16)) >= least, y, -1.0)
+        store(g_out, head, row, column, _relu(x.to(tl.float32) * y))
 
 
 @triton.jit(do_not_specialize=["count", "span"])
 def gate_backward(
-    d_out, decoder, x_in, g_in, d_x_out, d_y_out, d_decoder, count, span,
-    D: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, FLIP: tl.constexpr, STAGES: tl.constexpr,
+    d_out, decoder, x_in, g_in, d_x_out, d_y_out, count, span,
+    D: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     head, column, first, last = _place(count, span, BM, BN)
-    held = _weights(decoder, head, 0, column, True)
-    if d_decoder is not None:
-        total = tl.zeros((BN, held.shape[0]), tl.float32)
+    held = load(decoder, head, column, 0)
     for row in tl.range(first, last, BM, num_stages=STAGES):
         x = load(x_in, head, row, column).to(tl.float32)
-        g = load(g_in, head, row, column)
-        if d_decoder is None:
-            d_g = _project(d_out, 0, row, decoder, head, column, held, D, BM, True, FLIP)
-        else:  # the kernel waits on memory, so this second product of the same tiles is free
-            rows = load(d_out, 0, row, 0)
-            d_g = dot(held.T, rows.T, None).T
-            total = dot(g.T, rows, total)
-        g = g.to(tl.float32)
-        store(d_y_out, head, row, column, tl.where(g > 0, d_g * x, 0.0))
+        g = load(g_in, head, row, column).to(tl.float32)
+        d_g = _project(d_out, 0, row, decoder, head, column, held, D, BM, True)
+        store(d_y_out, head, row, column, d_g * tl.where(g > 0, x, 0.0))
         # 0 / 0 marks the units that x's relu shut, which spares `encode_backward` a pass over x.
-        store(d_x_out, head, row, column, d_g * (g / x))
-    if d_decoder is not None:
-        store(d_decoder, tl.program_id(1) * tl.num_programs(2) + head, column, 0, total)
+        store(d_x_out, head, row, column, d_g * _divide(g, x))
 
 
 @triton.jit
 def _finish(d_q, d_x_in, d_x_out, rotation, n, chunk, row, column, t):
     phase, step = _load_rotation(rotation, column, n, d_q.shape[1])
-    d_x = load(d_x_in, chunk, row, column)
-    turned = _rotate(d_q, t, phase, step, d_x.dtype.is_fp32(), True)
-    d_x = d_x.to(tl.float32)
-    store(d_x_out, chunk, row, column, tl.where(d_x == d_x, turned + d_x, 0.0))
+    d_x = load(d_x_in, chunk, row, column).to(tl.float32)
+    turned = _rotate(d_q, t, phase, step, True)
+    store(d_x_out, chunk, row, column, _add_unless_nan(turned, d_x))
 
 
 @triton.jit(do_not_specialize=["chunks", "count"])
 def encode_backward(
     d_scores, q, d_reads, states, written, d_states, d_x_in, d_x_out, rotation, n, C, chunks, count,
-    D: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, FLAT: tl.constexpr,
+    D: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ):  # fmt: skip
+    """A program takes every so-manyth of the `count` tiles, and loads the next during the last."""
     down, across = tl.cdiv(C, BM), tl.cdiv(n, BN)
-    for tile in tl.range(tl.program_id(0), count, tl.num_programs(0), flatten=FLAT):
+    for tile in tl.range(tl.program_id(0), count, tl.num_programs(0), flatten=states is None):
         row, column, chunk = tile % down * BM, tile // down % across * BN, tile // (down * across)
         d_q = tl.zeros((BM, BN), tl.float32)
         for k in range(0, C, BK):

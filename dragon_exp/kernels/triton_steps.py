@@ -10,7 +10,7 @@ from dragon_exp.kernels import triton_attention, triton_neurons, triton_norms, t
 from dragon_exp.kernels import triton_tiles
 from dragon_exp.kernels.dropout import threshold
 from dragon_exp.kernels.layer import Layer
-from dragon_exp.kernels.triton_tiles import Tile, span, tile_for
+from dragon_exp.kernels.triton_tiles import Tile, holding_tile, span, tile_for
 
 
 def _count(size: int, tile: int) -> int:
@@ -39,22 +39,15 @@ def _by_chunk(x: Tensor, height: int, width: int) -> TensorDescriptor:
     return _by_head(x.flatten(0, 2), height, width)
 
 
-def _span(tile: Tile, width: int, out: Tensor) -> tuple[int, int]:
-    """How many tiles of tokens a program takes, and how many programs then share its neurons."""
-    heads, count, n = out.flatten(1, -2).shape
-    tiles = _count(count, tile.m)
-    each = span(tiles, heads * _count(n, tile.n), out.device) if width <= tile.k else 1
-    return each, _count(tiles, each)
-
-
 def _walk(kernel: Any, tile: Tile, rows: Tensor, out: Tensor, *args: Any) -> None:
     """Launch a kernel that maps `rows` to the neurons of `out`, holding its weights."""
     heads, count, n = out.flatten(1, -2).shape
-    each, groups = _span(tile, rows.shape[-1], out)
+    tiles, columns = _count(count, tile.m), _count(n, tile.n)
+    each = span(tiles, heads * columns, out.device) if rows.shape[-1] <= tile.k else 1
     _launch(
-        kernel, (_count(n, tile.n), groups, heads), out,
+        kernel, (columns, _count(tiles, each), heads), out,
         _by_head(rows, tile.m, tile.k), *args, count, each,
-        D=rows.shape[-1], BM=tile.m, BN=tile.n, FLIP=tile.flip, STAGES=tile.stages,
+        D=rows.shape[-1], BM=tile.m, BN=tile.n, STAGES=tile.stages,
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
 
@@ -70,7 +63,7 @@ def _by_row(kernel: Any, width: int, *args: Any) -> None:
 
 def encode(values: Tensor, encoder: Tensor, rotation: Tensor) -> tuple[Tensor, Tensor]:
     _, width, n = encoder.shape
-    tile = tile_for("encode", values, width)
+    tile = holding_tile("encode", values, width)
     x, q = (values.new_empty(*values.shape[:-1], n) for _ in range(2))
     tensors = _by_head(encoder, tile.k, tile.n), *(_by_head(t, tile.m, tile.n) for t in (x, q))
     length = x.shape[2] * x.shape[3]
@@ -80,8 +73,8 @@ def encode(values: Tensor, encoder: Tensor, rotation: Tensor) -> tuple[Tensor, T
 
 def _paired(rotation: Tensor, n: int) -> Tensor:
     """The rotation with a pair for each of n neurons, padding included."""
-    missing = n // 2 - rotation.shape[1]
-    return torch.nn.functional.pad(rotation, (0, missing)) if missing else rotation.contiguous()
+    missing = n // 2 - len(rotation)
+    return torch.nn.functional.pad(rotation, (0, 0, 0, missing)) if missing else rotation
 
 
 def scores(q: Tensor, log_decay: Tensor | None) -> Tensor:
@@ -127,28 +120,20 @@ def gate(
     x: Tensor, a: Tensor, encoder_v: Tensor, p: float, tokens: Tensor | None, units: Tensor | None
 ) -> Tensor:
     _, width, n = encoder_v.shape
-    tile, g = tile_for("gate", x, width), torch.empty_like(x)
+    tile, g = holding_tile("gate", x, width), torch.empty_like(x)
     tensors = _by_head(encoder_v, tile.k, tile.n), *(_by_head(t, tile.m, tile.n) for t in (x, g))
-    _walk(triton_neurons.gate, tile, a, g, *tensors, tokens, units, threshold(p), n)
+    keys = None if tokens is None else TensorDescriptor.from_tensor(tokens.view(-1), [tile.m])
+    _walk(triton_neurons.gate, tile, a, g, *tensors, keys, units, threshold(p), n)
     return g
 
 
-def gate_backward(
-    d_out: Tensor, decoder: Tensor, x: Tensor, g: Tensor, want_decoder: bool
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    width = decoder.shape[-1]
-    tile = tile_for("gate_backward", x, width)
+def gate_backward(d_out: Tensor, decoder: Tensor, x: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
+    tile = holding_tile("gate_backward", x, decoder.shape[-1])
     d_x, d_y = torch.empty_like(x), torch.empty_like(x)
     tensors = (_by_head(t, tile.m, tile.n) for t in (x, g, d_x, d_y))
     weights = _by_head(decoder, tile.n, tile.k)
-    if not (want_decoder and tile.fuse):
-        _walk(triton_neurons.gate_backward, tile, d_out[None], d_x, weights, *tensors, None)
-        return d_x, d_y, None
-    _, groups = _span(tile, width, x)
-    parts = decoder.new_empty(groups, *decoder.shape, dtype=torch.float32)
-    out = _by_head(parts.flatten(0, 1), tile.n, tile.k)
-    _walk(triton_neurons.gate_backward, tile, d_out[None], d_x, weights, *tensors, out)
-    return d_x, d_y, parts.sum(0) if groups > 1 else parts[0]
+    _walk(triton_neurons.gate_backward, tile, d_out[None], d_x, weights, *tensors)
+    return d_x, d_y
 
 
 def normalize_backward(d_normed: Tensor, a: Tensor, width: int, scale: float) -> Tensor:
@@ -180,21 +165,24 @@ def encode_backward(
     rotation: Tensor,
 ) -> Tensor:
     heads, rows, chunks, size, n = q.shape
-    tile, out = tile_for("encode_backward", q), torch.empty_like(q)
+    tile = tile_for("encode_backward_states" if through_states else "encode_backward", q)
+    out = torch.empty_like(q)
     operands = [
         operand
         for left, right in through_states
         for operand in (_by_chunk(left, tile.m, tile.k), _by_chunk(right, tile.n, tile.k))
     ]
     count = heads * rows * chunks * _count(size, tile.m) * _count(n, tile.n)
-    programs = min(count, triton_tiles.processors(q.device) * tile.flip) if tile.flip else count
+    programs = (
+        count if through_states else min(count, triton_tiles.processors(q.device) * tile.crowd)
+    )
     _launch(
         triton_neurons.encode_backward, (programs,), q,
         _by_chunk(d_scores, tile.m, tile.k), _by_chunk(q, tile.k, tile.n),
         *(operands or [None] * 4), *(_by_chunk(t, tile.m, tile.n // 2) for t in (d_x, out)),
         _paired(rotation, n), n, size, chunks, count,
         D=through_states[0][0].shape[-1] if through_states else 0,
-        BM=tile.m, BN=tile.n, BK=tile.k, FLAT=bool(tile.flip) and not through_states,
+        BM=tile.m, BN=tile.n, BK=tile.k,
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     return out
@@ -218,7 +206,7 @@ def _over_neurons(kernel: Any, x: Tensor, width: int, groups: int, *args: Any) -
     rows, heads, n = x.shape
     block = _power_of_two(width)
     elements, warps = triton_tiles.TOKEN[kernel.__name__]
-    neurons = min(max(2, elements // block), 64)
+    neurons = min(max(2, elements // block), 128)
     tiles = _count(n, neurons)
     parts, total = x.new_empty(rows * heads * tiles, width), x.new_empty(groups, width)
     _launch(

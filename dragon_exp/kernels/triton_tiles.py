@@ -15,28 +15,29 @@ class Tile(NamedTuple):
     k: int
     warps: int
     stages: int
-    flip: int = 0
-    fuse: int = 0
+    crowd: int = 2  # programs on each multiprocessor, for a kernel whose programs stay
 
 
-# The fastest found on an H100 for the paper's model. They fill its 227 KiB of shared memory.
+# The fastest found on an H200 for the paper's model. They need Hopper's 227 KiB of shared memory.
 HOPPER = {
     "encode": Tile(64, 128, 256, 4, 3),
-    "gate": Tile(64, 128, 256, 4, 3),
-    "gate_backward": Tile(32, 64, 256, 4, 3, 1, 1),
-    "encode_backward": Tile(128, 128, 64, 4, 3),
-    "scores": Tile(128, 128, 64, 8, 3),
-    "scores_backward": Tile(64, 64, 64, 4, 3),
+    "scores": Tile(128, 128, 64, 4, 3),
     "scan": Tile(128, 256, 32, 8, 5),
+    "gate": Tile(64, 128, 256, 4, 3),
+    "gate_backward": Tile(32, 64, 256, 4, 3),
+    "scores_backward": Tile(64, 64, 64, 4, 3),
+    "encode_backward": Tile(128, 128, 32, 4, 5),
+    "encode_backward_states": Tile(128, 128, 64, 4, 3),
+    "streamed": Tile(128, 128, 64, 4, 2),  # when D is too wide for a program to hold its weights
 }
-HOPPER_STREAMED = Tile(128, 128, 64, 4, 2)  # when D is too wide for a program to hold its weights
 PORTABLE = Tile(64, 64, 64, 4, 2)  # within the 99 KiB that every GPU since Ampere has
 FP32 = Tile(32, 32, 32, 4, 2)  # without tensor cores, operands live in registers
-TOKEN = {"attend": (8192, 4), "emit": (8192, 4)}
+TOKEN = {"attend": (8192, 2), "emit": (16384, 4)}  # elements of a matrix, and warps, a program
 
 
 @functools.cache
 def _properties(device: torch.device) -> tuple[bool, int]:
+    """Whether the GPU is a Hopper, and its multiprocessors."""
     properties = torch.cuda.get_device_properties(device)
     return properties.major == 9, properties.multi_processor_count
 
@@ -45,28 +46,27 @@ def processors(device: torch.device) -> int:
     return _properties(device)[1]
 
 
-def tile_for(kernel: str, like: Tensor, held_width: int = 0) -> Tile:
-    """The kernel's tile. One that holds its weights passes their width, D."""
+def tile_for(kernel: str, like: Tensor) -> Tile:
     if like.dtype == torch.float32:
         return FP32
-    if not _properties(like.device)[0]:
-        return PORTABLE
-    tile = HOPPER[kernel]
-    if held_width > tile.k and tile.k == 256:
-        return HOPPER_STREAMED
-    return (
-        tile._replace(k=min(tile.k, max(16, 1 << (held_width - 1).bit_length())))
-        if held_width
-        else tile
-    )
+    return HOPPER[kernel] if _properties(like.device)[0] else PORTABLE
+
+
+def holding_tile(kernel: str, like: Tensor, width: int) -> Tile:
+    """The tile of a kernel whose programs hold their weights if k covers the width, D."""
+    tile = tile_for(kernel, like)
+    if width > tile.k:
+        return tile_for("streamed", like)
+    return tile._replace(k=max(16, 1 << (width - 1).bit_length()))
 
 
 @functools.cache
 def span(tiles: int, columns: int, device: torch.device) -> int:
     """How many of a column's tiles one program should take, so that all finish soonest."""
 
-    def time(span: int) -> int:
-        waves = -(-columns * -(-tiles // span) // processors(device))
-        return waves * (span + 2)  # loading the weights costs about two tiles
+    def time(each: int) -> int:
+        programs = columns * -(-tiles // each)
+        waves = -(-programs // processors(device))
+        return waves * (each + 2)  # loading the weights costs about two tiles
 
     return min((-(-tiles // groups) for groups in range(1, 257)), key=time)

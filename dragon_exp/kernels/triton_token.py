@@ -23,10 +23,13 @@ def _place(rows, n, D, BN: tl.constexpr, BD: tl.constexpr):
 
 
 @triton.jit
-def _fire(vector, encoder, head, neurons, columns, inside, n, D):
-    """relu(vector · encoder) for these neurons."""
-    offsets = (head * D + columns[:, None]) * n + neurons[None, :]
-    weights = tl.load(encoder + offsets, inside.T, other=0.0).to(tl.float32)
+def _load_encoder(encoder, head, neurons, columns, n, D):
+    inside = (columns < D)[:, None] & (neurons < n)[None, :]
+    return tl.load(encoder + (head * D + columns[:, None]) * n + neurons, inside, other=0.0)
+
+
+@triton.jit
+def _fire(vector, weights):
     return tl.maximum(tl.sum(vector[:, None] * weights, 0), 0.0, tl.PropagateNan.ALL)
 
 
@@ -41,9 +44,10 @@ def attend(
     offsets = units[:, None] * D + columns[None, :]
     # ρ is not read again before the next token, so it should not push weights out of the cache.
     rho = tl.load(before + offsets, inside, other=0.0, eviction_policy="evict_first")
+    weights = _load_encoder(encoder, head, neurons, columns, n, D)
     v = tl.load(v_in + row * D + columns, columns < D, other=0.0).to(tl.float32)
-    cos, sin = cos_sin((tl.load(rotation + neurons // 2, neurons < n, other=0) >> 32).to(tl.int32))
-    x = _fire(v, encoder, head, neurons, columns, inside, n, D)
+    cos, sin = cos_sin(tl.load(rotation + neurons // 2 * 2, neurons < n, other=0))
+    x = _fire(v, weights)
     tl.store(x_out + units, x, neurons < n)
     partner = tl.gather(x, tl.arange(0, BN) ^ 1, 0)
     q = (x * cos + tl.where(neurons % 2 == 0, -partner, partner) * sin)[:, None]
@@ -61,11 +65,13 @@ def emit(
     row, head, first, part, inside = _place(rows, n, D, BN, BD)
     neurons, columns = first + tl.arange(0, BN), tl.arange(0, BD)
     sequence = row * tl.num_programs(1) + head
-    weights = tl.load(decoder + (head * n + neurons[:, None]) * D + columns, inside, other=0.0)
+    # The large loads go first, to be in flight during the norm.
+    weights = _load_encoder(encoder_v, head, neurons, columns, n, D)
+    outputs = tl.load(decoder + (head * n + neurons[:, None]) * D + columns, inside, other=0.0)
     x = tl.load(x_in + sequence * n + neurons, neurons < n, other=0.0)
     a, _ = norm(tl.load(a_in + sequence * D + columns, columns < D, other=0.0), columns < D, D)
-    g = x * _fire(a, encoder_v, head, neurons, columns, inside, n, D)
-    tl.store(parts + part * D + columns, tl.sum(g[:, None] * weights, 0), columns < D)
+    g = x * _fire(a, weights)
+    tl.store(parts + part * D + columns, tl.sum(g[:, None] * outputs, 0), columns < D)
 
 
 @triton.jit

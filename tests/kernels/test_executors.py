@@ -317,3 +317,16 @@ def test_auto_is_chunked_on_a_cpu_and_other_names_stand():
     assert choose_executor("auto", torch.device("cpu")) == "chunked"
     assert choose_executor("auto", torch.device("mps")) == "dense"
     assert choose_executor("recurrent", torch.device("cpu")) == "recurrent"
+
+
+@gpu
+@pytest.mark.parametrize("portable", [False, True])
+@pytest.mark.parametrize("name", ["odd", "ragged chunks", "wide"])
+def test_half_precision_tiles_at_odd_sizes(monkeypatch, portable, name):
+    if portable:  # the tiles of GPUs other than Hopper
+        monkeypatch.setattr("dragon_exp.kernels.triton_tiles._properties", lambda _: (False, 8))
+    case = CASES[name]._replace(layers=1)
+    found = errors(results(case, case.model("fused", "cuda"), torch.float16), exact(case))
+    # One relu that flips moves a gradient by several percent at these sizes.
+    assert found["logits"] < 2e-3
+    assert all(error < 0.1 for error in found.values()), found
