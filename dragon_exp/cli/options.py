@@ -16,6 +16,7 @@ COMMANDS = {
     "eval": "Measure a trained model's loss.",
     "generate": "Continue a prompt with a trained model.",
     "export": "Write a trained model as one file.",
+    "compare": "Put runs side by side.",
 }
 
 
