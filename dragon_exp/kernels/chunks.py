@@ -1,4 +1,4 @@
-"""The `chunked` and `fused` executors: cut the tokens into chunks, and join `passes` to autograd."""
+"""The `chunked` and `fused` executors: cut tokens into chunks, and join `passes` to autograd."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple

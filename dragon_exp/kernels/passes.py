@@ -77,7 +77,7 @@ class Steps(Protocol):
         """The gradient before x's relu, from d_x and dq = d_scores · q + Σ rows · statesᵀ."""
 
     def token(self, v: Tensor, layer: Layer, before: Tensor, after: Tensor) -> Tensor:
-        """The layer for one token a row, v [B, D]. ρ is written to `after`, which may be `before`."""
+        """The layer for one token a row, v [B, D]. ρ goes to `after`, which may be `before`."""
 
 
 def get_steps(fused: bool) -> Steps:

@@ -1,9 +1,12 @@
 """Triton kernels of attention: a chunk's scores, their gradient, and ρ from chunk to chunk."""
 
+# Triton reads a kernel's annotations, and cannot express a tile's type in them.
+# mypy: allow-untyped-defs
+
 import triton
 import triton.language as tl
 
-from dragon_exp.kernels.triton_neurons import dot, load, store
+from dragon_exp.kernels.triton_access import dot, load, store
 
 
 @triton.jit
@@ -53,7 +56,7 @@ def scores_backward(
     if column > row:
         return  # its mirror image writes it
     tile = _inner(d_a, values, chunk, row, column, D, True, BM, BM, BK)
-    tile = tl.where(lag > 0, _faded(tile, lag, log_decay, chunk // per_head), 0.0).to(out.dtype)
+    tile = tl.where(lag > 0, _faded(tile, lag, log_decay, chunk // per_head), 0.0)
     if column == row:
         store(out, chunk, row, row, tile + tile.T)
     else:

@@ -1,9 +1,11 @@
 """Triton kernels that write neuron-sized tensors: a product each, with pointwise work after it.
 
-Tensors come as descriptors of three axes, which read zeros past an edge, drop writes there, and
-address with 64 bits. In `encode`, `gate` and `gate_backward` a program owns BN neurons of one head
-and walks over `span` tiles of BM tokens, so that its weights are loaded once.
+In `encode`, `gate` and `gate_backward` a program owns BN neurons of one head and walks over `span`
+tiles of BM tokens, so that its weights are loaded once.
 """
+
+# Triton reads a kernel's annotations, and cannot express a tile's type in them.
+# mypy: allow-untyped-defs
 
 import math
 
@@ -11,26 +13,11 @@ import triton
 import triton.language as tl
 
 from dragon_exp.kernels import dropout
+from dragon_exp.kernels.triton_access import dot, load, store
 
 FIRST_MULTIPLIER = tl.constexpr(dropout.FIRST_MULTIPLIER)
 SECOND_MULTIPLIER = tl.constexpr(dropout.SECOND_MULTIPLIER)
 RADIANS = tl.constexpr(math.tau / 2**32)
-
-
-@triton.jit
-def load(tensor, index, row, column):
-    tile = tensor.load([index, row, column])
-    return tile.reshape(tile.shape[1], tile.shape[2])
-
-
-@triton.jit
-def store(tensor, index, row, column, tile):
-    tensor.store([index, row, column], tile.to(tensor.dtype).reshape(tensor.block_shape))
-
-
-@triton.jit
-def dot(a, b, total):
-    return tl.dot(a, b, total, input_precision="ieee")  # never tf32
 
 
 @triton.jit
@@ -158,7 +145,7 @@ def gate(
         x = load(x_in, head, row, column)
         y = _project(a, head, row, encoder_v, head, column, held, D, BM, False)
         if tokens is not None:
-            token_keys = _shifted(tokens.load([row]))
+            token_keys = _shifted(load(tokens, 0, 0, row).reshape(BM))
             mixed = (token_keys[:, None] ^ unit_keys[None, :]) * FIRST_MULTIPLIER
             mixed = (mixed ^ (mixed >> 15)) * SECOND_MULTIPLIER
             y = tl.where((mixed ^ (least >> 16)) >= least, y, -1.0)
@@ -194,7 +181,7 @@ def encode_backward(
     d_scores, q, d_reads, states, written, d_states, d_x_in, d_x_out, rotation, n, C, chunks, count,
     D: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ):  # fmt: skip
-    """A program takes every so-manyth of the `count` tiles, and loads the next during the last."""
+    """Programs share the `count` tiles in turn. Each loads its next while it finishes one."""
     down, across = tl.cdiv(C, BM), tl.cdiv(n, BN)
     for tile in tl.range(tl.program_id(0), count, tl.num_programs(0), flatten=states is None):
         row, column, chunk = tile % down * BM, tile // down % across * BN, tile // (down * across)

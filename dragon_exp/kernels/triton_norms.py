@@ -1,5 +1,8 @@
 """Triton kernels of the norms. A program takes BM whole rows of a contiguous [count, D] tensor."""
 
+# Triton reads a kernel's annotations, and cannot express a tile's type in them.
+# mypy: allow-untyped-defs
+
 import triton
 import triton.language as tl
 

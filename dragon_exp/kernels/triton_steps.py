@@ -4,12 +4,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
-from dragon_exp.kernels import triton_attention, triton_neurons, triton_norms, triton_token
-from dragon_exp.kernels import triton_tiles
+from dragon_exp.kernels import (
+    triton_attention,
+    triton_neurons,
+    triton_norms,
+    triton_tiles,
+    triton_token,
+)
 from dragon_exp.kernels.dropout import threshold
 from dragon_exp.kernels.layer import Layer
+from dragon_exp.kernels.triton_access import tiled
 from dragon_exp.kernels.triton_tiles import Tile, holding_tile, span, tile_for
 
 
@@ -26,17 +31,13 @@ def _launch(kernel: Any, grid: tuple[int, ...], like: Tensor, *args: Any, **opti
         kernel[grid](*args, **options)
 
 
-def _by_head(x: Tensor, height: int, width: int) -> TensorDescriptor:
+def _by_head(x: Tensor, height: int, width: int) -> Any:
     """x as [H, rows, ·], to be read or written in tiles of this size."""
-    x = x.flatten(1, -2).contiguous()
-    if x.data_ptr() % 16:  # a matrix may be a view into a sharding library's flat buffer
-        x = x.clone()
-    shape = list(x.shape)
-    return TensorDescriptor(x, shape, [shape[1] * shape[2], shape[2], 1], [1, height, width])
+    return tiled(x.flatten(1, -2), height, width)
 
 
-def _by_chunk(x: Tensor, height: int, width: int) -> TensorDescriptor:
-    return _by_head(x.flatten(0, 2), height, width)
+def _by_chunk(x: Tensor, height: int, width: int) -> Any:
+    return tiled(x.flatten(0, 2), height, width)
 
 
 def _walk(kernel: Any, tile: Tile, rows: Tensor, out: Tensor, *args: Any) -> None:
@@ -122,7 +123,7 @@ def gate(
     _, width, n = encoder_v.shape
     tile, g = holding_tile("gate", x, width), torch.empty_like(x)
     tensors = _by_head(encoder_v, tile.k, tile.n), *(_by_head(t, tile.m, tile.n) for t in (x, g))
-    keys = None if tokens is None else TensorDescriptor.from_tensor(tokens.view(-1), [tile.m])
+    keys = None if tokens is None else tiled(tokens.view(1, 1, -1), 1, tile.m)
     _walk(triton_neurons.gate, tile, a, g, *tensors, keys, units, threshold(p), n)
     return g
 

@@ -1,4 +1,4 @@
-"""Tile sizes of the Triton kernels. They are fixed, since tuning at run time breaks CUDA graphs."""
+"""Tile sizes of the Triton kernels. Tuning them at run time would break CUDA graphs."""
 
 import functools
 from typing import NamedTuple
@@ -30,16 +30,21 @@ HOPPER = {
     "encode_backward_states": Tile(128, 128, 64, 4, 3),
     "streamed": Tile(128, 128, 64, 4, 2),  # when D is too wide for a program to hold its weights
 }
-PORTABLE = Tile(64, 64, 64, 4, 2)  # within the 99 KiB that every GPU since Ampere has
+PORTABLE = Tile(64, 128, 32, 4, 3)  # within the 99 KiB that every GPU since Ampere has
 FP32 = Tile(32, 32, 32, 4, 2)  # without tensor cores, operands live in registers
 TOKEN = {"attend": (8192, 2), "emit": (16384, 4)}  # elements of a matrix, and warps, a program
 
 
 @functools.cache
-def _properties(device: torch.device) -> tuple[bool, int]:
-    """Whether the GPU is a Hopper, and its multiprocessors."""
+def _properties(device: torch.device) -> tuple[int, int]:
+    """The GPU's major compute capability, and its multiprocessors."""
     properties = torch.cuda.get_device_properties(device)
-    return properties.major == 9, properties.multi_processor_count
+    return properties.major, properties.multi_processor_count
+
+
+def has_tma(device: torch.device) -> bool:
+    """Whether the GPU has the copy engine that tensor descriptors use."""
+    return _properties(device)[0] >= 9
 
 
 def processors(device: torch.device) -> int:
@@ -49,7 +54,7 @@ def processors(device: torch.device) -> int:
 def tile_for(kernel: str, like: Tensor) -> Tile:
     if like.dtype == torch.float32:
         return FP32
-    return HOPPER[kernel] if _properties(like.device)[0] else PORTABLE
+    return HOPPER[kernel] if _properties(like.device)[0] == 9 else PORTABLE
 
 
 def holding_tile(kernel: str, like: Tensor, width: int) -> Tile:

@@ -262,7 +262,7 @@ def test_a_share_of_the_neurons_matches_dense(executor, device):
 
 
 @fast
-def test_half_precision_weights_give_autocasts_gradients_rounded_once(executor, device):
+def test_half_precision_weights_have_their_gradients_summed_in_fp32(executor, device):
     case = Case(stateful=False, decay="none", layers=3)
     model, sums = case.model(executor, device, torch.bfloat16), []
     layer = model.layer
@@ -313,6 +313,17 @@ def test_constant_weights_are_cast_once_and_then_let_go():
         assert not torch.equal(model(tokens), before)
 
 
+def test_fused_is_refused_on_a_cpu():
+    with pytest.raises(ValueError, match=r"model\.executor=auto"):
+        choose_executor("fused", torch.device("cpu"))
+
+
+def test_second_derivatives_are_refused():
+    model = Case().model("chunked", "cpu")
+    with pytest.raises(RuntimeError, match="dense"):
+        torch.autograd.grad(model(Case().tokens("cpu")).sum(), model.encoder, create_graph=True)
+
+
 def test_auto_is_chunked_on_a_cpu_and_other_names_stand():
     assert choose_executor("auto", torch.device("cpu")) == "chunked"
     assert choose_executor("auto", torch.device("mps")) == "dense"
@@ -323,8 +334,8 @@ def test_auto_is_chunked_on_a_cpu_and_other_names_stand():
 @pytest.mark.parametrize("portable", [False, True])
 @pytest.mark.parametrize("name", ["odd", "ragged chunks", "wide"])
 def test_half_precision_tiles_at_odd_sizes(monkeypatch, portable, name):
-    if portable:  # the tiles of GPUs other than Hopper
-        monkeypatch.setattr("dragon_exp.kernels.triton_tiles._properties", lambda _: (False, 8))
+    if portable:  # what an Ampere GPU runs
+        monkeypatch.setattr("dragon_exp.kernels.triton_tiles._properties", lambda _: (8, 8))
     case = CASES[name]._replace(layers=1)
     found = errors(results(case, case.model("fused", "cuda"), torch.float16), exact(case))
     # One relu that flips moves a gradient by several percent at these sizes.
