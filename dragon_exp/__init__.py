@@ -15,6 +15,7 @@ if TYPE_CHECKING:
         Hidden,
         Initialized,
         Keyed,
+        Replayable,
         Share,
         SplitAxes,
         Splittable,
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
         Stateful,
     )
     from dragon_exp.runs.job import Result
+    from dragon_exp.runtime.program import TrainingProgram
     from dragon_exp.tasks.contracts import PipelineTask, Task
     from dragon_exp.workflows.trained import Trained
 
@@ -33,6 +35,7 @@ __all__ = [
     "Initialized",
     "Keyed",
     "PipelineTask",
+    "Replayable",
     "Result",
     "RunError",
     "Share",
@@ -44,6 +47,7 @@ __all__ = [
     "Stateful",
     "Task",
     "Trained",
+    "TrainingProgram",
     "UsageError",
     "compose",
     "load",
@@ -56,6 +60,7 @@ _HOMES = [
     "api",
     "data.contracts",
     "models.contracts",
+    "runtime.program",
     "tasks.contracts",
     "workflows.trained",
 ]

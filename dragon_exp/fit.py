@@ -8,17 +8,16 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_only
 
-from dragon_exp.callbacks.build import step_callbacks, users_callbacks
+from dragon_exp.callbacks.build import RunLogger, build_logger, step_callbacks, users_callbacks
 from dragon_exp.callbacks.checkpoints import restore
 from dragon_exp.callbacks.pace import Pace
 from dragon_exp.callbacks.record import Record
-from dragon_exp.callbacks.wandb_logger import WandbLogger
-from dragon_exp.config.run import WandbConfig
 from dragon_exp.data.build import build_dataset
 from dragon_exp.errors import RunError
 from dragon_exp.lightning_internals import leave_signals_alone
 from dragon_exp.models.build import build_model, load_weights
 from dragon_exp.models.contracts import Keyed
+from dragon_exp.models.dragon import Dragon
 from dragon_exp.optim.groups import Groups
 from dragon_exp.parallel.build import build_strategy
 from dragon_exp.parallel.ranks import Ranks
@@ -27,6 +26,7 @@ from dragon_exp.runs.console import logging_to, silenced
 from dragon_exp.runs.job import Job, Result
 from dragon_exp.runtime.signals import Signals
 from dragon_exp.tasks.batches import Batches
+from dragon_exp.tasks.capture import uses_program
 from dragon_exp.tasks.module import Experiment
 from dragon_exp.tasks.objective import Objective, build_task
 
@@ -34,8 +34,7 @@ from dragon_exp.tasks.objective import Objective, build_task
 def fit(job: Job, ranks: Ranks, signals: Signals) -> None:
     """Train until the run ends or stops. Rank 0 writes the folder and talks to W&B."""
     leads = ranks.rank == 0
-    wants_wandb = leads and isinstance(job.config.logger, WandbConfig)
-    logger = WandbLogger(job.config, job.folder) if wants_wandb else None
+    logger = build_logger(job.config, job.folder) if leads else None
     with ExitStack() as stack:
         stack.enter_context(logging_to(job.folder.log_file) if leads else silenced())
         stack.enter_context(warnings.catch_warnings())
@@ -53,7 +52,7 @@ def fit(job: Job, ranks: Ranks, signals: Signals) -> None:
                 logger.close(code, summary)
 
 
-def _fit(job: Job, ranks: Ranks, signals: Signals, logger: WandbLogger | None) -> None:
+def _fit(job: Job, ranks: Ranks, signals: Signals, logger: RunLogger | None) -> None:
     config, layout = job.config, job.layout
     dataset = build_dataset(config, job.weights)
     if dataset.fingerprint != job.fingerprint or not job.folder.holds_run():
@@ -64,6 +63,8 @@ def _fit(job: Job, ranks: Ranks, signals: Signals, logger: WandbLogger | None) -
     model = build_model(config.model, getattr(dataset, "vocab_size", None), config.seed).train()
     if job.weights:
         load_weights(model, read_weights(job.weights), job.weights.path)
+    if isinstance(model, Dragon):
+        model.lean = config.memory.lean
     groups = Groups(config.groups, model)
     task = build_task(config.task)
     objective = Objective(model, task, ranks.device, layout.precision, config.trainer.compile)
@@ -72,11 +73,12 @@ def _fit(job: Job, ranks: Ranks, signals: Signals, logger: WandbLogger | None) -
     keyed = isinstance(model, Keyed) and getattr(config.model, "dropout", True) != 0
     sizes = (config.data.batch_size, layout.micro_batch_size)
     batches = Batches(dataset, config.seed, *sizes, strategy.data_rank, layout.data, keyed)
-    module = Experiment(config, objective, groups, batches)
+    theirs = users_callbacks(config)
+    module = Experiment(config, objective, groups, batches, uses_program(config, layout, theirs))
 
     record = Record(job.folder) if ranks.rank == 0 else None
     ours = step_callbacks(config, dataset, job.folder, record, logger)
-    callbacks = [*users_callbacks(config), *ours, Pace(ours, signals, job.deadline)]
+    callbacks = [*theirs, *ours, Pace(ours, signals, job.deadline)]
     if job.checkpoint:
         restore(job.checkpoint, module, strategy, callbacks)
 

@@ -108,3 +108,13 @@ class Fault(Callback):
 def fault(what, step, **more):
     keys = {"_target_": "tests.own_code.Fault", "what": what, "step": step, **more}
     return [f"callbacks.fault.{key}={value}" for key, value in keys.items()]
+
+
+class ForbidWaiting(Callback):
+    """Makes torch raise if the host waits for the GPU, from step 4 to step 10."""
+
+    def on_train_batch_start(self, trainer, *_):
+        torch.cuda.set_sync_debug_mode("error" if 4 <= trainer.global_step < 10 else "default")
+
+    def on_exception(self, *_):
+        torch.cuda.set_sync_debug_mode("default")

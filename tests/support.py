@@ -9,10 +9,13 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 
 import dragon_exp
 
 ROOT = Path(__file__).resolve().parents[1]
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
 WORDS = ["dragon", "neuron", "fires", "wires", "the", "a", "slowly", "hatches", "sparse", "état"]
 
 # Dropout is on, the clip binds, and the validation set divides among no number of ranks.

@@ -63,7 +63,8 @@ def test_stored_code_is_imported_only_when_trusted(shared_lab, lab, capsys):
     for command in (["eval", path], ["generate", path], [f"run.init_from={path}"], ["-cp", path]):
         assert main(command) == 2
         assert "--trust-code" in capsys.readouterr().err
-    assert main(["export", path, "--out", str(out := lab.folder / "own.safetensors")]) == 0
+    out = lab.folder / "own.safetensors"
+    assert main(["export", path, "--out", str(out)]) == 0
     with pytest.raises(UsageError, match="trust_code"):
         dragon_exp.load(out)
     assert len(dragon_exp.load(out, trust_code=True).generate("a", 5, top_k=1)) > 0

@@ -1,2 +1,3 @@
 # Keep every activation: the fastest.
 recompute_every: 0
+lean: false

@@ -1,5 +1,7 @@
 """The callbacks of a run, in the order in which they must act."""
 
+import importlib.util
+
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import Checkpoint
 
@@ -7,19 +9,31 @@ from dragon_exp.callbacks.base import StepCallback
 from dragon_exp.callbacks.checkpoints import Checkpoints
 from dragon_exp.callbacks.early_stopping import EarlyStopping
 from dragon_exp.callbacks.freezing import Freezing
+from dragon_exp.callbacks.profile import Profile
 from dragon_exp.callbacks.progress import ProgressReport
 from dragon_exp.callbacks.record import Record
 from dragon_exp.callbacks.samples import Samples
+from dragon_exp.callbacks.tensorboard import TensorBoardCopy
 from dragon_exp.callbacks.throughput import Throughput
 from dragon_exp.callbacks.wandb_logger import CopyToWandb, WandbLogger
 from dragon_exp.config.fields import Custom
 from dragon_exp.config.instantiate import instantiate
 from dragon_exp.config.model import LmConfig
-from dragon_exp.config.run import EarlyStoppingConfig, SamplesConfig
+from dragon_exp.config.run import EarlyStoppingConfig, SamplesConfig, TensorBoardConfig, WandbConfig
 from dragon_exp.config.schema import Config
 from dragon_exp.data.contracts import Dataset
 from dragon_exp.errors import UsageError
 from dragon_exp.runs.folder import RunFolder
+
+RunLogger = WandbLogger | TensorBoardCopy
+
+
+def build_logger(config: Config, folder: RunFolder) -> RunLogger | None:
+    if isinstance(config.logger, TensorBoardConfig):
+        if importlib.util.find_spec("tensorboard") is None:
+            raise UsageError("logger=tensorboard needs the package: pip install tensorboard")
+        return TensorBoardCopy(folder)
+    return WandbLogger(config, folder) if isinstance(config.logger, WandbConfig) else None
 
 
 def users_callbacks(config: Config) -> list[Callback]:
@@ -53,7 +67,7 @@ def step_callbacks(
     dataset: Dataset,
     folder: RunFolder,
     record: Record | None,
-    logger: WandbLogger | None,
+    logger: RunLogger | None,
 ) -> list[StepCallback]:
     """A step's row is complete before it is written, and written before its checkpoint is."""
     clock = Throughput()
@@ -64,6 +78,7 @@ def step_callbacks(
     ]
     return [
         *([Freezing()] if any(group.freezes for group in config.groups.values()) else []),
+        *([Profile(folder.path, traced)] if (traced := config.trainer.profile_steps) else []),
         *map(EarlyStopping, stoppers),
         clock,
         *([record, ProgressReport()] if record else []),

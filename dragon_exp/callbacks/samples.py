@@ -65,7 +65,7 @@ class Samples(StepCallback):
                 self.window,
                 config.trainer.precision,
             )
-            return "".join(pieces)
+            return "".join(piece for (piece,) in pieces)
         finally:
             for module, training in modes.items():
                 module.training = training

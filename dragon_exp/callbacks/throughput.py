@@ -1,11 +1,13 @@
-"""How fast the steps go, apart from validation, checkpoints and samples."""
+"""How fast the steps go, apart from validation, checkpoints and samples, and in how much memory."""
 
 import time
-from typing import Any
+from typing import Any, cast
 
 from dragon_exp.callbacks.base import StepCallback
 from dragon_exp.config.model import TextConfig
-from dragon_exp.runtime.devices import wait_for
+from dragon_exp.data.text import TextDataset
+from dragon_exp.runtime.devices import device_name, memory_mb, reset_peak_memory, wait_for
+from dragon_exp.runtime.flops import flops_per_token, peak_flops
 
 
 class Throughput(StepCallback):
@@ -15,6 +17,10 @@ class Throughput(StepCallback):
         self.seconds = 0.0  # of steps, over the whole run
         self._since: float | None = None
         self._steps, self._elapsed = 0, 0.0
+
+    def on_fit_start(self, *_: Any) -> None:
+        self._peak = peak_flops(device_name(self.strategy.layout.accelerator))
+        reset_peak_memory(self.strategy.root_device)
 
     def on_train_batch_start(self, *_: Any) -> None:
         self._steps += 1
@@ -45,8 +51,18 @@ class Throughput(StepCallback):
             step_seconds = self._elapsed / self._steps
             module.log("perf/step_seconds", step_seconds)
             if tokens:
-                module.log("perf/tokens_per_second", tokens / step_seconds)
+                self._log_rates(tokens / step_seconds)
+        module.log_dict({f"perf/{k}": v for k, v in memory_mb(self.strategy.root_device).items()})
         self._steps, self._elapsed = 0, 0.0
+
+    def _log_rates(self, tokens_per_second: float) -> None:
+        module, layout = self.module, self.strategy.layout
+        module.log("perf/tokens_per_second", tokens_per_second)
+        text = cast(TextDataset, module.batches.dataset)
+        if flops := flops_per_token(module.config.model, text.vocab_size, text.seq_len):
+            module.log("perf/tflops", flops * tokens_per_second / 1e12)
+            if self._peak and layout.precision != "fp32":
+                module.log("perf/mfu", flops * tokens_per_second / (self._peak * layout.world))
 
     def state_dict(self) -> dict[str, Any]:
         return {"seconds": self.seconds}

@@ -20,6 +20,13 @@ def parser() -> Parser:
     add("--top-k", type=int, metavar="K", help="sample among the K likeliest tokens")
     add("--top-p", type=float, metavar="P", help="sample among the likeliest that add up to P")
     add("--seed", type=int, default=0, help="the same seed writes the same text (default: 0)")
+    add("--samples", type=int, default=1, metavar="N", help="write N texts at once (default: 1)")
+    add(
+        "--window",
+        type=int,
+        metavar="N",
+        help="see at most N tokens back (default: all for a Dragon, data.seq_len otherwise)",
+    )
     return parser
 
 
@@ -30,20 +37,29 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
 
     sampling = Sampling(options.temperature, options.top_k, options.top_p, options.seed)
     trained = open_trained(stored, options.device, options.trust_code)
-    pieces = trained.stream(options.prompt, options.tokens, sampling)
-    text = ""
-    for piece in chain([options.prompt], pieces):
-        text += piece
-        if not options.json:
-            print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
-    completion = text.removeprefix(options.prompt)
+    pieces = trained.stream(
+        options.prompt, options.tokens, sampling, options.window, options.samples
+    )
+    streams = options.samples == 1 and not options.json
+    written = []
+    for row in chain([[options.prompt] * options.samples], pieces):
+        written.append(row)
+        if streams:
+            _print(row[0])
+    completions = ["".join(sample[1:]) for sample in zip(*written, strict=True)]
     return {
         "prompt": options.prompt,
-        "completion": completion,
-        "text": text,
         "tokens": options.tokens,
+        "text": options.prompt + completions[0],
+        "completions": completions,
     }
 
 
 def show(report: dict[str, Any]) -> None:
-    print()  # the text was printed as it came
+    if len(report["completions"]) > 1:  # a single one was printed as it came
+        _print("\n---\n".join(report["prompt"] + text for text in report["completions"]))
+    print()
+
+
+def _print(text: str) -> None:
+    print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)

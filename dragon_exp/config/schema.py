@@ -54,7 +54,7 @@ CHOICES: dict[str, dict[str, type[Node]]] = {
             parallel.HybridConfig,
         ]
     ),
-    "logger": _by_name([run.WandbConfig, run.NoLoggerConfig]),
+    "logger": _by_name([run.WandbConfig, run.TensorBoardConfig, run.NoLoggerConfig]),
     "callbacks": _by_name([run.EarlyStoppingConfig, run.SamplesConfig, Custom]),
 }
 

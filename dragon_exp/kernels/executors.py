@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from dragon_exp.errors import UsageError
 from dragon_exp.kernels import chunks, layer, reference, residual
 
 
@@ -39,7 +40,7 @@ def _can_fuse(device: torch.device) -> bool:
 def choose_executor(name: str, device: torch.device) -> str:
     """What `name` means on this device: `auto` becomes the fastest executor."""
     if name == "fused" and not _can_fuse(device):
-        raise ValueError(
+        raise UsageError(
             "model.executor=fused needs Triton and an NVIDIA GPU from Ampere on, and this run is "
             f"on {device}. Set model.executor=auto."
         )

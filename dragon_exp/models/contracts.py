@@ -1,6 +1,7 @@
 """What a model may offer beyond `forward`. Any `nn.Module` trains on one device, DDP and FSDP."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, runtime_checkable
 
@@ -71,6 +72,17 @@ class Stateful(Protocol):
         """Logits for tokens [B, T] that follow `state`, and the state after them."""
 
 
+@runtime_checkable
+class Replayable(Stateful, Protocol):
+    """State that advances in place, so that a token's step can be a CUDA graph."""
+
+    def advance_(self, tokens: Tensor, state: State) -> Tensor:
+        """`advance`, writing into `state`, whose position is a tensor on the device."""
+
+    def constant_weights(self) -> AbstractContextManager[None]:
+        """A block in which the weights do not change, so that casts of them may be kept."""
+
+
 class SplitAxes(NamedTuple):
     """Where a parameter's heads and neurons are, once it is viewed in `shape`."""
 
@@ -95,7 +107,6 @@ class Share:
     scatter: Callable[[Tensor], Tensor] = _same  # on the stream, after the input stage
     gather: Callable[[Tensor], Tensor] = _same  # on the stream, before the output stage
     sum_over_head: Callable[[Tensor], Tensor] | None = None  # set when heads are cut
-    slices: int = 1  # between `scatter` and `gather`, the stream has T / slices tokens
 
 
 @runtime_checkable

@@ -37,7 +37,7 @@ class BuiltinOptimizer(torch.optim.Optimizer):
             loss = closure() if closure else None
         for group in self.param_groups:
             if parameters := [p for p in group["params"] if p.grad is not None]:
-                self.update(group, parameters)
+                self.update(_on_device(group, parameters[0].device), parameters)
         return loss
 
     def update(self, group: Group, parameters: list[Tensor]) -> None:
@@ -50,6 +50,15 @@ class BuiltinOptimizer(torch.optim.Optimizer):
                 zero = torch.zeros((), device=p.device) if key == "step" else torch.zeros_like(p)
                 self.state[p][key] = zero
         return [local(self.state[p][key]) for p in parameters]
+
+
+def _on_device(group: Group, device: torch.device) -> Group:
+    """On CUDA the settings are always tensors, so that a captured step rounds as a plain one."""
+    if device.type != "cuda" or isinstance(group["lr"], Tensor):
+        return group
+    return group | {
+        k: torch.full((), float(group[k]), device=device) for k in ("lr", "weight_decay")
+    }
 
 
 def _weights_and_gradients(parameters: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:

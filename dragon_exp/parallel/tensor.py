@@ -52,7 +52,6 @@ class TensorStrategy(Strategy):
                 "enter": paired(peers.join, peers.sum_and_slice),
                 "leave": paired(peers.sum_and_slice, peers.join),
                 "gather": paired(peers.join, peers.slice),
-                "slices": peers.size,
             }
         if cuts_heads:
             return Share(heads, held, sum_over_head=paired(peers.sum, peers.sum), **hooks)

@@ -1,6 +1,7 @@
 """What this machine has, and how a run uses it."""
 
 import platform
+import sys
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -42,6 +43,27 @@ def to_device(batch: Any, device: torch.device) -> Any:
 def wait_for(device: torch.device) -> None:
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
+
+
+def memory_mb(device: torch.device) -> dict[str, float]:
+    """In MiB: a GPU's most in tensors and what torch holds of it now, or the process's most."""
+    if device.type == "cuda":
+        stats = torch.cuda.memory_stats_as_nested_dict(device)
+        return {
+            "peak_memory_mb": stats["allocated_bytes"]["all"]["peak"] / 2**20,
+            "reserved_memory_mb": stats["reserved_bytes"]["all"]["current"] / 2**20,
+        }
+    if sys.platform == "win32":
+        return {}
+    import resource
+
+    unit = 2**20 if sys.platform == "darwin" else 2**10
+    return {"peak_memory_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit}
+
+
+def reset_peak_memory(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
 
 
 def widest_float(device: torch.device) -> torch.dtype:

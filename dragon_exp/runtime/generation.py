@@ -1,15 +1,21 @@
 """Sample tokens from a language model."""
 
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from dragon_exp.data.tokenizers import Tokenizer
 from dragon_exp.errors import UsageError
-from dragon_exp.models.contracts import Stateful
+from dragon_exp.models.contracts import Replayable, Stateful
 from dragon_exp.runtime.devices import autocast
+from dragon_exp.runtime.graphs import Replayed
+
+PREFILL = 1024  # prompt tokens read at once
+CHUNK = 64  # tokens that a GPU writes before the host fetches them
 
 
 @dataclass(frozen=True)
@@ -46,32 +52,92 @@ class Sampling:
         return place if order is None else order.gather(-1, place)
 
 
+class _Writer:
+    """Holds a model's state and the last token in fixed tensors, and steps from one to the next."""
+
+    def __init__(self, model: Stateful, rows: int, sampling: Sampling, device: torch.device):
+        self.model, self.sampling = model, sampling
+        self.in_place = isinstance(model, Replayable)
+        self.state = model.initial_state(rows)
+        if self.in_place:
+            self.state = self.state._replace(position=torch.tensor(0, device=device))
+        self.token = torch.zeros(rows, 1, dtype=torch.long, device=device)
+        self.draws = torch.zeros(rows, CHUNK, device=device)
+        self.written = torch.zeros(rows, CHUNK, dtype=torch.long, device=device)
+        self.place = torch.zeros(1, dtype=torch.long, device=device)
+        self.run = Replayed[None](device if self.in_place else torch.device("cpu"), False)
+
+    def start(self, context: Tensor) -> None:
+        """Forget everything, and read `context` [B, T] a piece at a time."""
+        fresh = self.model.initial_state(len(context))
+        if self.in_place:
+            torch._foreach_copy_(self.state.layers, fresh.layers)
+            cast(Tensor, self.state.position).fill_(fresh.position)
+        else:
+            self.state = fresh
+        for start in range(0, context.shape[1] - 1, PREFILL):
+            self._advance(context[:, :-1][:, start : start + PREFILL])
+        self.token.copy_(context[:, -1:])
+
+    def write(self, draws: Tensor) -> Tensor:
+        """A token for each of the draws [B, k]."""
+        self.draws[:, : draws.shape[1]] = draws
+        self.place.zero_()
+        for _ in range(draws.shape[1]):
+            self.run(self._step)
+        return self.written[:, : draws.shape[1]].clone()
+
+    def _step(self) -> None:
+        logits = self._advance(self.token)[:, -1]
+        self.token.copy_(self.sampling.pick(logits, self.draws.index_select(1, self.place)))
+        self.written.index_copy_(1, self.place, self.token)
+        self.place.add_(1)
+
+    def _advance(self, tokens: Tensor) -> Tensor:
+        if self.in_place:
+            return cast(Replayable, self.model).advance_(tokens, self.state)
+        logits, self.state = self.model.advance(tokens, self.state)
+        return logits
+
+
 @torch.no_grad()
 def generate(
     model: nn.Module,
     prompts: Tensor,
     count: int,
     sampling: Sampling,
-    window: int,
+    window: int | None = None,
     precision: str = "fp32",
 ) -> Iterator[Tensor]:
     """Continue prompts [B, T] by `count` tokens, which come in chunks [B, k] on the CPU.
 
-    A model without state sees the last `window` tokens.
+    The model sees at most `window` tokens. One without state sees the last so many; one with
+    state starts again from the last half when it has read them.
     """
+    device, rows = prompts.device, len(prompts)
     generator = torch.Generator().manual_seed(sampling.seed)
-    state = model.initial_state(len(prompts)) if isinstance(model, Stateful) else None
-    context = prompts
-    for _ in range(count):
-        with autocast(prompts.device, precision):
-            if isinstance(model, Stateful) and state is not None:
-                logits, state = model.advance(context, state)
-            else:
-                logits = model(context[:, -window:])
-        uniform = torch.rand(len(prompts), 1, generator=generator).to(prompts.device)
-        token = sampling.pick(logits[:, -1], uniform)
-        context = token if state is not None else torch.cat([context[:, -window:], token], 1)
-        yield token.cpu()
+    writer = _Writer(model, rows, sampling, device) if isinstance(model, Stateful) else None
+    context, room = prompts[:, -(window or 0) :], 0
+    with ExitStack() as stack:
+        if isinstance(model, Replayable):
+            with autocast(device, precision):
+                stack.enter_context(model.constant_weights())
+        while count:
+            # Autocast must not stay on while the caller has a chunk.
+            with autocast(device, precision):
+                if writer and not room:
+                    writer.start(context)
+                    room = window - context.shape[1] + 1 if window else count
+                size = min(count, room, CHUNK if prompts.is_cuda else 1) if writer else 1
+                draws = torch.rand(size, rows, generator=generator).T.to(device)
+                tokens = (
+                    writer.write(draws) if writer else sampling.pick(model(context)[:, -1], draws)
+                )
+            count, room = count - size, room - size
+            if window or not writer:
+                keep = (window + 1) // 2 if window and writer else window or 0
+                context = torch.cat([context, tokens], dim=1)[:, -keep:]
+            yield tokens.cpu()
 
 
 def continue_text(
@@ -80,15 +146,17 @@ def continue_text(
     prompt: str,
     count: int,
     sampling: Sampling,
-    window: int,
+    window: int | None,
     precision: str = "fp32",
-) -> Iterator[str]:
-    """The text after `prompt`, as it is written."""
+    rows: int = 1,
+) -> Iterator[list[str]]:
+    """The text after `prompt` as it is written, a piece for each of `rows` samples at a time."""
     tokens = tokenizer.encode([prompt])[0].tolist()
     if not tokens:
         raise UsageError("The prompt has no tokens. Give at least one word.")
-    decode = tokenizer.decoder()
-    decode(tokens)
-    prompts = torch.tensor([tokens], device=next(model.parameters()).device)
+    decoders = [tokenizer.decoder() for _ in range(rows)]
+    for decode in decoders:
+        decode(tokens)
+    prompts = torch.tensor([tokens] * rows, device=next(model.parameters()).device)
     for chunk in generate(model, prompts, count, sampling, window, precision):
-        yield decode(chunk[0].tolist())
+        yield [decode(row) for decode, row in zip(decoders, chunk.tolist(), strict=True)]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import takewhile
 from typing import Any, Literal, NamedTuple, Protocol, cast
 
@@ -26,6 +27,7 @@ from dragon_exp.runtime.step import (
 )
 from dragon_exp.seeds import derive_seed, seed_generators
 from dragon_exp.tasks.batches import Batches, Loader, ValidationBatch, validation_metrics
+from dragon_exp.tasks.capture import StepProgram
 from dragon_exp.tasks.objective import Objective
 
 
@@ -50,10 +52,14 @@ class Stop(NamedTuple):
 class Experiment(LightningModule):
     """Callbacks read `step` (completed updates), `model` and `config`, and may `log`."""
 
-    def __init__(self, config: Config, objective: Objective, groups: Groups, batches: Batches):
+    def __init__(
+        self, config: Config, objective: Objective, groups: Groups, batches: Batches, captures: bool
+    ):
         super().__init__()
         self.automatic_optimization = False
         self.config, self.objective, self.groups, self.batches = config, objective, groups, batches
+        self.captures = captures
+        self.program: StepProgram | None = None
         self.step = 0
         self.stop: Stop | None = None
         self.owes_validation = True  # this step's validation is due, and not done
@@ -96,28 +102,31 @@ class Experiment(LightningModule):
     def transfer_batch_to_device(
         self, batch: Any, device: torch.device, dataloader_idx: int
     ) -> Any:
-        return to_device(batch, device)
+        # A program copies a step's batch straight into its own slots.
+        return batch if self.captures and self.trainer.training else to_device(batch, device)
 
     def training_step(self, batches: Sequence[MicroBatch]) -> Tensor:
         apply_settings(self.engine.optimizer, self.config, self.step)
-        if self.config.trainer.precision == "fp16":
-            outcome = self.loss_scale.attempt(
-                self.engine, self.step, lambda scale: self._gradients(batches, scale)
-            )
-        else:
-            outcome = self._gradients(batches)
-        for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
-            callback.on_after_backward(self.trainer, self)
-            callback.on_before_optimizer_step(self.trainer, self, self.engine.optimizer)
-        self.engine.update()
+        seed_generators(derive_seed("step", self.config.seed, self.step, self.engine.stream))
+        if self.captures and self.program is None:
+            self.program = StepProgram(self.model, self.engine.optimizer, self._take_step, batches)
+        outcome = self.program.take_step(batches) if self.program else self._take_step(batches)
         self.step += 1
         set_global_step(self.trainer, self.step)
         self._unread.append(outcome)
         return outcome.totals[0]
 
-    def _gradients(self, batches: Sequence[MicroBatch], scale: float = 1.0) -> Outcome:
-        seed_generators(derive_seed("step", self.config.seed, self.step, self.engine.stream))
-        return compute_gradients(self.engine, batches, self.config.optimizer, scale)
+    def _take_step(self, batches: Sequence[MicroBatch]) -> Outcome:
+        gradients = partial(compute_gradients, self.engine, batches, self.config.optimizer)
+        if self.config.trainer.precision == "fp16":
+            outcome = self.loss_scale.attempt(self.engine, self.step, gradients)
+        else:
+            outcome = gradients()
+        for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
+            callback.on_after_backward(self.trainer, self)
+            callback.on_before_optimizer_step(self.trainer, self, self.engine.optimizer)
+        self.engine.update()
+        return outcome
 
     def read_step(self) -> None:
         """Fetch this step's metrics from the device, and fail if a step since the last was bad."""

@@ -9,8 +9,9 @@ from typing import Any
 
 from torch import nn
 
-from dragon_exp.callbacks.build import sample_configs, users_callbacks
+from dragon_exp.callbacks.build import build_logger, sample_configs
 from dragon_exp.config.layout import Layout, Machine, resolve_layout
+from dragon_exp.config.model import DragonConfig
 from dragon_exp.config.schema import Config
 from dragon_exp.config.tags import differences, result_keys
 from dragon_exp.data.build import build_dataset
@@ -109,7 +110,9 @@ def _check_training(config: Config, layout: Layout, dataset: Dataset) -> nn.Modu
     matrices = muon_matrices(config.optimizer, model)
     build_optimizer(config, dict(model.named_parameters()), groups, matrices)
     check_support(config, layout, model, build_task(config.task))
-    users_callbacks(config)
+    if config.memory.lean and not isinstance(config.model, DragonConfig):
+        raise UsageError("memory.lean is for Dragon's neurons. Use memory.recompute_every=1.")
+    build_logger(config, RunFolder.of(config.run))
     sample_configs(config, dataset)
     return model
 
@@ -158,11 +161,14 @@ def _announce(
         log.info(layout.note)
     ranks = f"{layout.world} process{'es' * (layout.world > 1)}"
     executor = f", {spec['kernel']['executor']} executor" if spec["kernel"]["executor"] else ""
+    graph = ", captured" if spec["kernel"]["capture"] == "cuda_graph" else ""
     log.info(f"Run    {folder.path}")
     log.info(f"Model  {config.model.name}, {spec['model']['parameters']:,} parameters{executor}")
     if "train_tokens" in spec["data"]:
         sizes = "{train_tokens:,} tokens to train on, {val_tokens:,} to validate on"
         log.info(f"Data   {sizes.format(**spec['data'])}")
-    log.info(f"Layout {layout.name}, {ranks} on {layout.accelerator}, {layout.precision}")
+    log.info(f"Layout {layout.name}, {ranks} on {layout.accelerator}, {layout.precision}{graph}")
+    if spec["kernel"]["capture"] == "eager":
+        log.warning(f"trainer.capture=true: {layout.accelerator} has no graphs; steps run eagerly.")
     if checkpoint:
         log.info(f"Continuing from step {checkpoint.step}")

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from dragon_exp.callbacks.build import users_callbacks
 from dragon_exp.config.layout import Layout
 from dragon_exp.config.model import DragonConfig
 from dragon_exp.config.parse import to_dict
@@ -21,6 +22,7 @@ from dragon_exp.models.contracts import Stateful
 from dragon_exp.optim.build import muon_matrices
 from dragon_exp.optim.groups import Groups
 from dragon_exp.runtime.devices import device_name
+from dragon_exp.tasks.capture import uses_program
 
 _PACKAGES = ("dragon-exp", "torch", "lightning", "hydra-core", "deepspeed", "triton", "wandb")
 
@@ -30,6 +32,9 @@ def describe(config: Config, layout: Layout, model: nn.Module, dataset: Dataset)
     executor = None
     if isinstance(config.model, DragonConfig):
         executor = choose_executor(config.model.executor, torch.device(layout.accelerator))
+    capture = None
+    if uses_program(config, layout, users_callbacks(config)):
+        capture = "cuda_graph" if layout.accelerator == "cuda" else "eager"
     return {
         "model": {
             **to_dict(config.model),
@@ -52,6 +57,8 @@ def describe(config: Config, layout: Layout, model: nn.Module, dataset: Dataset)
             "executor": executor,
             "precision": layout.precision,
             "compile": config.trainer.compile,
+            "capture": capture,
+            "lean": config.memory.lean,
         },
         "state_layout": _state_layout(config, model),
         "data": describe_data(dataset),

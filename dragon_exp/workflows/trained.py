@@ -19,6 +19,7 @@ from dragon_exp.data.text import HeldOutText, require_targets
 from dragon_exp.data.tokenizers import Tokenizer, restore_tokenizer
 from dragon_exp.errors import UsageError
 from dragon_exp.models.build import construct, load_weights
+from dragon_exp.models.contracts import Stateful
 from dragon_exp.parallel.storage import read_weights
 from dragon_exp.runs.console import log
 from dragon_exp.runs.stored import Stored
@@ -40,14 +41,23 @@ class Trained:
     step: int
     precision: str
 
-    def stream(self, prompt: str, tokens: int, sampling: Sampling) -> Iterator[str]:
+    def stream(
+        self, prompt: str, tokens: int, sampling: Sampling, window: int | None, samples: int = 1
+    ) -> Iterator[list[str]]:
         data = self.config.data
         if self.tokenizer is None or not isinstance(data, TextConfig):
             raise UsageError("This model was not trained on text, so it cannot write any.")
-        if tokens < 0:
-            raise UsageError(f"The number of tokens must be 0 or more, not {tokens}.")
+        for name, value, least in (
+            ("tokens", tokens, 0),
+            ("window", window, 1),
+            ("samples", samples, 1),
+        ):
+            if value is not None and value < least:
+                raise UsageError(f"{name} must be at least {least}, not {value}.")
+        if window is None and not isinstance(self.model, Stateful):
+            window = data.seq_len
         return continue_text(
-            self.model, self.tokenizer, prompt, tokens, sampling, data.seq_len, self.precision
+            self.model, self.tokenizer, prompt, tokens, sampling, window, self.precision, samples
         )
 
     def generate(
@@ -59,9 +69,11 @@ class Trained:
         top_k: int | None = None,
         top_p: float | None = None,
         seed: int = 0,
+        window: int | None = None,
     ) -> str:
-        """The text that follows `prompt`."""
-        return "".join(self.stream(prompt, tokens, Sampling(temperature, top_k, top_p, seed)))
+        """The text that follows `prompt`. `window` limits how far back the model sees."""
+        pieces = self.stream(prompt, tokens, Sampling(temperature, top_k, top_p, seed), window)
+        return "".join(piece for (piece,) in pieces)
 
 
 def open_trained(stored: Stored, device: str, trust_code: bool) -> Trained:

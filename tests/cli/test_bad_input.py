@@ -42,6 +42,8 @@ CASES = {
     "parallel=fsdp parallel.zero_stage=3": "only to deepspeed_zero",
     "parallel=hybrid parallel.bucket_cap_mb=1": "needs parallel.data_parallel=ddp",
     "model=gpt_tiny model.executor=dense": "only to dragon",
+    "model.executor=fused": "needs Triton and an NVIDIA GPU",
+    "model=gpt_tiny memory=lean": "memory.recompute_every",
     "model.decay_slopes=[1,2]": "needs model.decay",
     "groups.embedd.freeze_until=3": r"matches no parameter. Did you mean embed\? .* decoder",
     "groups.a.match=re:(": "not a regular expression",

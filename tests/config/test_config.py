@@ -62,7 +62,7 @@ def test_stored_text_is_never_interpolated(text):
 
 
 def test_a_bad_config_is_refused_before_torch_loads():
-    code = "import sys; from dragon_exp.cli import main; print(main(sys.argv[1:]), 'torch' in sys.modules)"
+    code = "import sys, dragon_exp.cli as c; print(c.main(sys.argv[1:]), 'torch' in sys.modules)"
     for bad in ("optimiser.lr=1", "data.micro_batch_size=5"):
         done = subprocess.run([sys.executable, "-c", code, bad], capture_output=True, text=True)
         assert done.stdout == "2 False\n"

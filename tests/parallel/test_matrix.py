@@ -72,6 +72,10 @@ OPTIONS = {
     "dense": (DECAY, ["model.executor=dense"]),
     "recurrent": (DECAY, ["model.executor=recurrent"]),
     "recompute by 3": (DECAY, ["memory.recompute_every=3"]),
+    "lean": (DECAY, ["memory=lean"]),
+    "captured": (DECAY, ["trainer.capture=true"]),
+    "fsdp lean": (FREEZING, ["parallel=fsdp", "memory=lean"]),
+    "tensor lean": (DECAY, [*LAYOUTS["tensor contiguous"], "memory=lean"]),
     "ddp buckets": (
         FREEZING,
         ["parallel=ddp", "parallel.bucket_cap_mb=0.001", "parallel.gradient_as_bucket_view=true"],

@@ -1,0 +1,143 @@
+"""Warm, synchronized medians."""
+
+import contextlib
+import gc
+import io
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+from lightning.pytorch import Callback
+from torch import nn
+
+import dragon_exp
+from benchmarks.workloads import WINDOW, Workload
+from dragon_exp.models.dragon import Dragon
+from dragon_exp.runtime.devices import wait_for
+from dragon_exp.runtime.generation import Sampling, generate
+
+
+class Timing(NamedTuple):
+    seconds: float  # a step, or a token
+    gib: float | None = None  # the most in tensors on the GPU
+    bare_seconds: float | None = None  # a replay of the captured step, with no Trainer around it
+
+
+def _now(device: str) -> float:
+    wait_for(torch.device(device))
+    return time.perf_counter()
+
+
+def _median_gap(marks: list[float]) -> float:
+    return statistics.median(b - a for a, b in pairwise(marks))
+
+
+def _per_step(step: Callable[[], object], work: Workload) -> float:
+    marks = []
+    for _ in range(work.windows + 1):
+        for _ in range(WINDOW):
+            step()
+        marks.append(_now(work.device))
+    return _median_gap(marks) / WINDOW
+
+
+@contextlib.contextmanager
+def _memory(device: str) -> Iterator[Callable[[], float | None]]:
+    gc.collect()
+    if device == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+    yield lambda: torch.cuda.max_memory_allocated() / 2**30 if device == "cuda" else None
+
+
+def _autocast(device: str) -> torch.autocast:
+    return torch.autocast(device, torch.bfloat16, enabled=device == "cuda")
+
+
+class Stopwatch(Callback):
+    """Times whole windows of the real loop: data, logging and callbacks are all inside."""
+
+    timing: Timing
+
+    def __init__(self, work: dict[str, Any]) -> None:
+        self.work, self.marks = Workload(**work), list[float]()
+
+    def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
+        if trainer.global_step % WINDOW == 0:
+            self.marks.append(_now(self.work.device))
+
+    def on_fit_end(self, trainer: Any, module: Any) -> None:
+        bare = _per_step(module.program.replay, self.work) if module.program else None
+        Stopwatch.timing = Timing(_median_gap(self.marks) / WINDOW, bare_seconds=bare)
+
+
+def time_trainer(work: Workload, overrides: list[str]) -> Timing:
+    with tempfile.TemporaryDirectory() as folder, _memory(work.device) as gib:
+        config = dragon_exp.compose(
+            [
+                *(f"model.{key}={value}" for key, value in work.model.items()),
+                f"data.batch_size={work.batch_size}",
+                f"data.seq_len={work.seq_len}",
+                f"data.val_max_tokens={work.seq_len}",
+                f"memory.lean={work.lean}",
+                f"trainer.accelerator={work.device}",
+                f"trainer.max_steps={(work.windows + 1) * WINDOW}",
+                "trainer.val_every=0",
+                "checkpoint.every=0",
+                "callbacks=none",
+                "logger.mode=offline",
+                f"run.dir={folder}",
+                *overrides,
+            ]
+        )
+        config.callbacks = {"clock": {"_target_": f"{__name__}.Stopwatch", "work": vars(work)}}
+        with contextlib.redirect_stdout(io.StringIO()):
+            dragon_exp.train(config)
+        return Stopwatch.timing._replace(gib=gib())
+
+
+def time_baseline(build: Callable[[Workload], nn.Module], work: Workload) -> Timing:
+    """As the authors' script trains, but with the batch already on the device."""
+    torch.compiler.reset()
+    with _memory(work.device) as gib:
+        model: Any = build(work).to(work.device)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, weight_decay=0.1)
+        if work.device == "cuda":  # on a CPU, compiling gains nothing
+            model = torch.compile(model)
+        inputs, targets = torch.randint(256, (2, work.batch_size, work.seq_len), device=work.device)
+
+        def step() -> None:
+            with _autocast(work.device):
+                loss = model(inputs, targets)[1]
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        return Timing(_per_step(step, work), gib())
+
+
+def time_generation(write: Callable[[torch.Tensor, int], object], device: str) -> Timing:
+    """256 tokens after a prompt of 512. Reading the prompt and capturing are inside the time."""
+    prompt, marks = torch.randint(256, (1, 512), device=device), []
+    with _memory(device) as gib:
+        for _ in range(4):
+            with _autocast(device):
+                write(prompt, 256)
+            marks.append(_now(device))
+        return Timing(_median_gap(marks) / 256, gib())
+
+
+def our_generation(work: Workload) -> Callable[[torch.Tensor, int], Iterator[torch.Tensor]]:
+    model = Dragon(256, **work.model).to(work.device).eval()
+    return lambda prompt, count: generate(model, prompt, count, Sampling(), precision="bf16")
+
+
+def time_token_at(work: Workload, position: int) -> Timing:
+    with _memory(work.device) as gib:
+        prompt = torch.randint(256, (1, position), device=work.device)
+        chunks = [(len(c[0]), _now(work.device)) for c in our_generation(work)(prompt, 512)]
+        return Timing(_median_gap([at for _, at in chunks]) / chunks[0][0], gib())

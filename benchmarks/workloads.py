@@ -1,0 +1,36 @@
+"""The work that is timed."""
+
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class Workload:
+    n_layer: int
+    n_embd: int
+    n_neurons: int
+    dropout: float
+    batch_size: int
+    seq_len: int
+    device: str = "cuda"
+    windows: int = 5  # timed windows of `WINDOW` steps, after one to warm up
+    lean: bool = False
+    n_head: int = 4
+
+    @property
+    def model(self) -> dict[str, float]:
+        keys = ("n_layer", "n_embd", "n_head", "n_neurons", "dropout")
+        return {key: getattr(self, key) for key in keys}
+
+
+WINDOW = 10  # steps; the Trainer writes a row after as many by default
+PAPER = Workload(6, 256, 32768, 0.1, batch_size=32, seq_len=512)
+LONG = replace(PAPER, dropout=0.0, batch_size=2, seq_len=8192, windows=3)
+TRAINING = {
+    "paper": PAPER,
+    "lean": replace(PAPER, lean=True),
+    "long": LONG,
+    "small": Workload(4, 128, 2048, 0.0, batch_size=16, seq_len=128, windows=100),
+    "cpu": Workload(2, 64, 1024, 0.0, batch_size=16, seq_len=64, device="cpu", windows=10),
+}
+# The same number of tokens a step, in short rows and in one long one.
+LENGTHS = [replace(LONG, batch_size=32768 // t, seq_len=t, windows=2) for t in (4096, 32768)]

@@ -1,0 +1,3 @@
+# Event files in the run folder: tensorboard --logdir outputs
+defaults:
+  - base_tensorboard

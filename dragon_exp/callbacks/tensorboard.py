@@ -1,0 +1,40 @@
+"""TensorBoard, as a copy of metrics.jsonl."""
+
+import textwrap
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from lightning.pytorch.loggers import TensorBoardLogger
+
+from dragon_exp.runs.folder import RunFolder
+from dragon_exp.runs.rows import Row, read_rows
+
+
+class TensorBoardCopy(TensorBoardLogger):
+    """For rank 0. Each launch writes the whole record anew, so a resumed curve has no seam."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        super().__init__(folder.path, name="tensorboard", version="", default_hp_metric=False)
+        self.folder = folder
+
+    def open(self) -> None:
+        for file in (self.folder.path / "tensorboard").glob("events.out.tfevents.*"):
+            file.unlink()
+        for row in read_rows(self.folder.metrics_file):
+            self.log_step(row["step"], row, [])
+        for sample in read_rows(self.folder.samples_file):
+            self.log_step(sample["step"], {}, [sample])
+
+    def log_step(self, step: int, row: Mapping[str, Any], samples: Sequence[Row]) -> None:
+        for name, value in row.items():
+            if name != "step" and isinstance(value, int | float):
+                self.experiment.add_scalar(name, value, step)
+        for sample in samples:  # indented, Markdown shows it as it is
+            text = textwrap.indent(sample["prompt"] + sample["text"], "    ")
+            self.experiment.add_text("sample", text, step)
+
+    def finalize(self, status: str) -> None:
+        """Lightning calls this before the run is over."""
+
+    def close(self, exit_code: int, summary: Mapping[str, Any]) -> None:
+        self.experiment.close()

@@ -1,0 +1,63 @@
+"""When the Trainer replays its step as a `TrainingProgram`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback
+from torch import Tensor, nn
+
+from dragon_exp.config.instantiate import custom_nodes
+from dragon_exp.config.layout import Layout
+from dragon_exp.config.schema import Config
+from dragon_exp.errors import UsageError
+from dragon_exp.runtime.program import TrainingProgram
+from dragon_exp.runtime.step import MicroBatch, Outcome
+
+STEP_HOOKS = ("on_after_backward", "on_before_optimizer_step")
+
+
+def acts_inside_step(callback: Callback) -> bool:
+    return any(getattr(type(callback), name) is not getattr(Callback, name) for name in STEP_HOOKS)
+
+
+def uses_program(config: Config, layout: Layout, callbacks: Sequence[Callback]) -> bool:
+    """What `trainer.capture` becomes. `true` is refused where a replay would not be the step."""
+    obstacle = None
+    if layout.name != "single":
+        obstacle = f"parallel={layout.name} sends messages in each step"
+    elif layout.precision == "fp16":
+        obstacle = "fp16 looks for an overflow in each step"
+    elif any(map(acts_inside_step, callbacks)):
+        obstacle = f"a callback has {' or '.join(STEP_HOOKS)}"
+    if config.trainer.capture is True and obstacle:
+        raise UsageError(f"trainer.capture=true cannot work, since {obstacle}. Set it to auto.")
+    if config.trainer.capture != "auto":
+        return config.trainer.capture
+    # Users' code may branch on values or change shapes, which only they can know.
+    own_code = any(not key.startswith("callbacks.") for key, _ in custom_nodes(config))
+    return layout.accelerator == "cuda" and not obstacle and not own_code
+
+
+class StepProgram(TrainingProgram):
+    """The Trainer's own step in place of the plain one: accumulation and clipping included."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        step: Callable[[Sequence[MicroBatch]], Outcome],
+        example: Sequence[MicroBatch],
+    ) -> None:
+        super().__init__(model, optimizer, NotImplemented, example)
+        self._take_step = step
+
+    def run_step(self, inputs: Any) -> Tensor:
+        self._outcome = self._take_step(inputs)
+        return self._outcome.totals[0]
+
+    def take_step(self, batches: Sequence[MicroBatch]) -> Outcome:
+        self.upload(batches)
+        self.replay()
+        # The next replay overwrites these, and the host reads them only now and then.
+        return self._outcome._replace(totals=self._outcome.totals.clone())
