@@ -1,0 +1,73 @@
+"""`compare DIR...`"""
+
+import argparse
+import shlex
+import sys
+from pathlib import Path
+from typing import Any
+
+from dragon_exp.cli.options import Parser, command_parser
+from dragon_exp.errors import UsageError
+from dragon_exp.runs.comparison import compare
+from dragon_exp.runs.console import log
+from dragon_exp.runs.files import replacing
+from dragon_exp.runs.survey import survey
+from dragon_exp.runs.tables import as_csv, as_text, group_columns, one_line, run_columns
+
+
+def parser() -> Parser:
+    parser = command_parser("compare")
+    add = parser.add_argument
+    add("dirs", nargs="+", metavar="DIR", help="a run, a sweep, or any folder above runs")
+    add("--csv", nargs="?", const="-", metavar="FILE", help="a row a run; printed without FILE")
+    add(
+        "--html",
+        nargs="?",
+        const="compare.html",
+        metavar="FILE",
+        help="one page with the loss curves (default: compare.html)",
+    )
+    return parser
+
+
+def run(options: argparse.Namespace) -> dict[str, Any]:
+    if options.json and options.csv == "-":
+        raise UsageError("--json and --csv would both be printed. Give --csv a file's name.")
+    for flag, name in (("--csv", options.csv), ("--html", options.html)):
+        if name is not None and Path(name).expanduser().is_dir():
+            raise UsageError(f"{flag} {name} is a folder. Name a file, or put {flag} last.")
+    comparison = compare(survey(options.dirs))
+    for warning in comparison.warnings:
+        log.warning(warning)
+    if options.html:
+        from dragon_exp.runs.page import as_html  # imports matplotlib
+
+        _write(options.html, as_html(comparison))
+    if options.csv == "-":
+        return {"csv": as_csv(comparison.runs)}
+    if options.csv:
+        _write(options.csv, as_csv(comparison.runs))
+    return comparison.report()
+
+
+def _write(name: str, text: str) -> None:
+    path = Path(name).expanduser()
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as temporary:
+            temporary.write_bytes(text.encode("utf-8", "backslashreplace"))
+    except OSError as error:
+        raise UsageError(f"Cannot write {name}: {error.strerror}. Name another file.") from None
+    print(f"Wrote {shlex.quote(str(path))}", file=sys.stderr)
+
+
+def show(report: dict[str, Any]) -> None:
+    if "csv" in report:
+        print(report["csv"].replace("\r\n", "\n"), end="")
+        return
+    print(as_text(run_columns(report["runs"])))
+    if columns := group_columns(report["groups"]):
+        print(f"\nOver seeds (mean ± standard deviation of finished runs)\n{as_text(columns)}")
+    for index, run in enumerate(run for run in report["runs"] if run["problem"]):
+        cause = run["problem"].strip().rpartition("\n")[2]  # a traceback's last line
+        print("\n" * (index == 0) + one_line(f"{run['name']}: {cause}"))

@@ -1,0 +1,145 @@
+"""Find runs under folders and read them as they are: whole, in progress, killed or damaged.
+
+Nothing here writes a file or takes a lock.
+"""
+
+import errno
+import math
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from dragon_exp.config.compose import unescaped
+from dragon_exp.config.parse import parse
+from dragon_exp.config.schema import Config
+from dragon_exp.errors import UsageError
+from dragon_exp.runs.folder import RUN_FORMAT, RunFolder
+from dragon_exp.runs.rows import Row, read_rows
+
+_BULKY = {"checkpoints", "wandb"}
+
+
+@dataclass
+class Surveyed:
+    folder: RunFolder
+    config: Config | None
+    spec: dict[str, Any]
+    status: str  # summary.json's, or `killed`, or `incomplete`
+    problem: str | None  # the run's error, or which of its files cannot be read
+    summary: dict[str, Any]
+
+    @cached_property
+    def rows(self) -> list[Row]:
+        try:
+            rows = read_rows(self.folder.metrics_file)
+        except OSError:
+            return []
+        return [row for row in rows if isinstance(row, dict) and is_number(row.get("step"))]
+
+    @cached_property
+    def metrics(self) -> tuple[Row, Row]:
+        """Each metric's last value, and the best validation."""
+        last, best = self.summary.get("last"), self.summary.get("best")
+        if self.status == "finished" and isinstance(last, dict) and isinstance(best, dict):
+            return _numbers(last), _numbers(best)
+        # The summary of any other run may lag behind its record.
+        rows = [_numbers(row) for row in self.rows]
+        validations = [row for row in rows if row["step"] and "val/loss" in row]
+        last = {key: value for row in rows for key, value in row.items()}
+        return last, min(validations, key=lambda row: row["val/loss"], default={})
+
+    def fact(self, section: str, key: str) -> Any:
+        """An entry of spec.json, or None."""
+        found = self.spec.get(section)
+        return found.get(key) if isinstance(found, dict) else None
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)
+
+
+def _numbers(row: Row) -> Row:
+    return {key: value for key, value in row.items() if is_number(value)}
+
+
+def survey(places: Iterable[str | Path]) -> list[Surveyed]:
+    """Every run at or under these folders, once however many links lead to it."""
+    found: set[Path] = set()
+    for place in places:
+        path = Path(place).expanduser()
+        if not path.is_dir():
+            problem = "is not a folder" if path.exists() else "does not exist"
+            raise UsageError(f"{place} {problem}. Name a run, a sweep or a folder of runs.")
+        runs = set(_find(path.resolve(), set()))
+        if not runs:
+            raise UsageError(f"There is no run in {place}. Name a run, or a folder above one.")
+        found |= runs
+    return [_read(RunFolder(path)) for path in sorted(found)]
+
+
+def _find(path: Path, seen: set[Path]) -> Iterator[Path]:
+    if path in seen:
+        return
+    seen.add(path)
+    try:
+        entries = list(os.scandir(path))
+        folders = [entry for entry in entries if entry.is_dir() and entry.name[0] != "."]
+    except OSError:  # another user's, or removed just now
+        return
+    names = {entry.name for entry in entries}
+    is_run = bool(names & {"spec.json", "metrics.jsonl"}) or names >= {"config.yaml", "train.log"}
+    if is_run:
+        yield path
+    for entry in folders:
+        if not (is_run and entry.name in _BULKY):
+            below = Path(entry.path)
+            yield from _find(below.resolve() if entry.is_symlink() else below, seen)
+
+
+def _read(folder: RunFolder) -> Surveyed:
+    summary = _summary(folder)
+    status = summary.get("status")
+    if status == "running" and not _has_writer(folder):
+        summary = _summary(folder)  # it may have ended since the first look
+        status = "killed" if summary.get("status") == "running" else summary.get("status")
+    config, spec = None, {}
+    # RunFolder.config's pure-Python loader would take most of a comparison's time.
+    with suppress(OSError, ValueError, yaml.YAMLError):
+        raw = yaml.load(folder.config_file.read_bytes(), yaml.CSafeLoader)
+        whole = isinstance(raw, dict) and "run" in raw  # the last section
+        config = parse(unescaped(raw)) if whole else None
+    with suppress(OSError, UsageError):
+        spec = folder.spec()
+    parts = {"config.yaml": config, "spec.json": spec, "summary.json": isinstance(status, str)}
+    if unread := [name for name, part in parts.items() if not part]:
+        problem = f"Missing, damaged or newer than run format {RUN_FORMAT}: {', '.join(unread)}"
+        return Surveyed(folder, config, spec, "incomplete", problem, summary)
+    error = summary.get("error")
+    return Surveyed(folder, config, spec, str(status), str(error) if error else None, summary)
+
+
+def _summary(folder: RunFolder) -> dict[str, Any]:
+    try:
+        return folder.summary()
+    except TypeError:  # JSON, but no object
+        return {}
+
+
+def _has_writer(folder: RunFolder) -> bool:
+    """Asks the system who holds the lock: trying it could turn away a run that is starting."""
+    if not hasattr(os, "lockf"):
+        return True  # Windows cannot be asked, so the summary stands
+    try:
+        with (folder.path / ".lock").open("rb") as lock:
+            # This sees a flock on NFS and on macOS. Linux lists those of a local disk apart.
+            os.lockf(lock.fileno(), os.F_TEST, 0)
+            inode = os.fstat(lock.fileno()).st_ino
+        return f":{inode} " in Path("/proc/locks").read_text()
+    except OSError as error:
+        return error.errno != errno.ENOENT

@@ -1,0 +1,126 @@
+"""A comparison's runs and groups as tables: cells, aligned text and CSV."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from rich.cells import cell_len
+
+from dragon_exp.runs.comparison import Entry
+from dragon_exp.runs.console import printable
+
+_FORMULA = ("=", "+", "-", "@", "\t", "\r", "\n")
+
+
+class Column(NamedTuple):
+    heading: str
+    cells: list[str]
+    is_figure: bool = False
+
+
+def run_columns(runs: Sequence[Entry]) -> list[Column]:
+    return [
+        Column("run", [run["name"] for run in runs]),
+        *_settings(runs),
+        Column("step", [_figure(run["step"], ",.0f") for run in runs], True),
+        *_outcomes(runs, _figure),
+        Column("status", [run["status"] for run in runs]),
+    ]
+
+
+def group_columns(groups: Sequence[Entry]) -> list[Column]:
+    """Empty where no group has several runs, since it would repeat the runs' table."""
+    if all(len(group["runs"]) < 2 for group in groups):
+        return []
+    counts = Column("n", [str(group["n"]) for group in groups], True)
+    return [*_settings(groups), counts, *_outcomes(groups, _spread)]
+
+
+def _settings(entries: Sequence[Entry]) -> list[Column]:
+    columns = [
+        Column(key, [_setting(entry["config"][key]) for entry in entries])
+        for key in entries[0]["config"]
+    ]
+    sizes = [_figure(entry["parameters"], ",") for entry in entries]
+    return columns + [Column("parameters", sizes, True)] * (len(set(sizes) - {"-"}) > 1)
+
+
+def _outcomes(entries: Sequence[Entry], write: Callable[[Any, str], str]) -> list[Column]:
+    def column(heading: str, key: str, form: str) -> list[Column]:
+        cells = [write(entry[key], form) for entry in entries]
+        return [Column(heading, cells, True)] if set(cells) != {"-"} else []
+
+    speed = column("tokens/s", "tokens_per_second", ",.0f")
+    some_have_no_tokens = any(
+        write(entry["tokens_per_second"], "f") == "-" != write(entry["steps_per_second"], "f")
+        for entry in entries
+    )
+    return [
+        *column("final loss", "final_loss", "loss"),
+        *column("best loss", "best_loss", "loss"),
+        *(column("bits/byte", "bits_per_byte", "loss") * _tokenizers_differ(entries)),
+        *speed,
+        *(column("steps/s", "steps_per_second", ",.1f") * some_have_no_tokens),
+    ]
+
+
+def _tokenizers_differ(entries: Sequence[Entry]) -> bool:
+    return "data.tokenizer" in entries[0]["config"]
+
+
+def _setting(value: Any) -> str:
+    if value is None:
+        return "-"
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _figure(value: Any, form: str) -> str:
+    if not isinstance(value, int | float):
+        return "-"
+    if form == "loss":
+        form = ".4f" if value == 0 or 1e-4 <= abs(value) < 1e4 else ".2e"
+    return format(value, form)
+
+
+def _spread(folded: Entry, form: str) -> str:
+    mean = _figure(folded["mean"], form)
+    return mean if folded["std"] is None else f"{mean} ± {_figure(folded['std'], form)}"
+
+
+def one_line(text: str) -> str:
+    return printable(re.sub(r"[\t\n]", lambda found: repr(found[0])[1:-1], text))
+
+
+def as_text(columns: Sequence[Column]) -> str:
+    """No cell is cut or wrapped, so a name can be copied and a line found with grep."""
+    padded = []
+    for heading, cells, is_figure in columns:
+        texts = [one_line(text) for text in (heading, *cells)]
+        width = max(map(cell_len, texts))
+        gaps = ((text, " " * (width - cell_len(text))) for text in texts)
+        padded.append([gap + text if is_figure else text + gap for text, gap in gaps])
+    return "\n".join("  ".join(line).rstrip() for line in zip(*padded, strict=True))
+
+
+def as_csv(runs: Sequence[Entry]) -> str:
+    """A row for each run, with figures in full."""
+    out = io.StringIO()
+    rows = [
+        {"name": run["name"], **run["config"], **{k: v for k, v in run.items() if k != "config"}}
+        for run in runs
+    ]
+    writer = csv.writer(out)
+    writer.writerow(rows[0])
+    writer.writerows(map(_csv_cell, row.values()) for row in rows)
+    return out.getvalue()
+
+
+def _csv_cell(value: Any) -> Any:
+    if value is None or type(value) in (int, float):
+        return value
+    text = _setting(value)
+    # A spreadsheet would run such text as a formula.
+    return f"'{text}" if text.startswith(_FORMULA) or text.lstrip().startswith(_FORMULA) else text
