@@ -2,6 +2,7 @@
 
 import io
 import re
+import sys
 from urllib.parse import urlsplit
 
 from dragon_exp.config import parallel as kinds
@@ -16,7 +17,7 @@ from dragon_exp.errors import UsageError
 
 
 def check(config: Config) -> None:
-    for part in (_model, check_data, _optimization, _parallel, _run, _credentials):
+    for part in (_model, check_data, _dataset, _optimization, _parallel, _main, _run, _credentials):
         part(config)
 
 
@@ -52,6 +53,29 @@ def check_data(config: Config) -> None:
         raise UsageError("data.sha256 checks a download. Set data.url too, or remove it.")
     if data.val_path is not None and data.val_fraction != TextConfig().val_fraction:
         raise UsageError("data.val_fraction has no effect beside data.val_path. Set only one.")
+
+
+def _dataset(config: Config) -> None:
+    data, defaults = config.data, TextConfig()
+    if not isinstance(data, TextConfig):
+        return
+    given = [key for key in keys_of(data) if getattr(data, key) != getattr(defaults, key)]
+    if data.dataset is None:
+        if keys := [key for key in given if key.startswith("dataset_")]:
+            raise UsageError(f"data.{keys[0]} needs data.dataset. Set that too, or remove it.")
+        return
+    if not data.dataset.strip():
+        raise UsageError("data.dataset is empty. Give a name on huggingface.co, or a folder.")
+    displaced = {"path": "dataset", "url": "dataset"}
+    if data.val_path is None:
+        displaced["encoding"] = "dataset"
+    if data.dataset_val_split is not None:
+        displaced |= {"val_path": "dataset_val_split", "val_fraction": "dataset_val_split"}
+    for key, winner in displaced.items():
+        if key in given:
+            raise UsageError(f"data.{key} has no effect beside data.{winner}. Set only one.")
+    if data.dataset_val_split == data.dataset_split:
+        raise UsageError("data.dataset_val_split is the split that is trained on. Name another.")
 
 
 def _optimization(config: Config) -> None:
@@ -117,6 +141,25 @@ def _parallel(config: Config) -> None:
         # The sizes do not depend on the machine then, so check them on one that lacks nothing.
         mps = config.trainer.accelerator == "mps"
         resolve_layout(config, Machine(gpus=0 if mps else 2**20, bf16=True, mps=mps))
+
+
+def _main(config: Config) -> None:
+    """Each rank is a new process, which finds `__main__` again only in a file."""
+    if config.parallel.name == "single":
+        return
+    script = getattr(sys.modules["__main__"], "__file__", None)
+    if script == "<stdin>":
+        raise UsageError(
+            f"The ranks of parallel={config.parallel.name} cannot import a script that was piped "
+            "in. Save it as a file, or use parallel=single."
+        )
+    for key, node in custom_nodes(config):
+        if script is None and node._target_.startswith("__main__."):
+            raise UsageError(
+                f"{key}._target_={node._target_} exists only in this notebook or prompt, where the "
+                f"ranks of parallel={config.parallel.name} cannot import it. Move it to a .py file "
+                "in the current folder, or use parallel=single."
+            )
 
 
 def _run(config: Config) -> None:

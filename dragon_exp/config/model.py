@@ -52,12 +52,24 @@ class TextConfig(DataConfig):
     )
     url: str | None = result(None, "A file to download once, if `path` is null.", by_content=True)
     sha256: str | None = result(None, "The checksum that `url` must have.", by_content=True)
+    dataset: str | None = result(
+        None, "A Hugging Face data set, by name or folder, in place of `path`.", by_content=True
+    )
+    dataset_config: str | None = result(None, "Its configuration (subset).", by_content=True)
+    dataset_revision: str | None = result(None, "Its commit or tag on the hub.", by_content=True)
+    dataset_split: str = result("train", "Its split to train on.", by_content=True)
+    dataset_val_split: str | None = result(
+        None, "Its split to validate on; null is `val_path` or `val_fraction`.", by_content=True
+    )
+    dataset_max_rows: int | None = result(
+        None, "Read only the first rows of each split.", least=1, by_content=True
+    )
     encoding: str = result("utf-8-sig", "Encoding of text and JSON Lines.", by_content=True)
     tokenizer: str = result(
         "bytes", "`bytes`, a Hugging Face name, or a tokenizer.json or its folder.", by_content=True
     )
     separator: str = result("\n\n", "Text between documents; `\\n` and `\\t` are understood.")
-    text_field: str = result("text", "The JSON Lines field that holds a document.")
+    text_field: str = result("text", "The field or column that holds a document.")
     prompt_field: str = result("prompt", "Without `text_field`: the part masked from the loss.")
     completion_field: str = result("completion", "Without `text_field`: the part learned.")
     seq_len: int = result(64, "Tokens in a row.", least=1)

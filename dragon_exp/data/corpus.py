@@ -1,9 +1,9 @@
-"""Tokenize files once, into a cache that is keyed by their content and memory-mapped."""
+"""Tokenize a corpus once, into a cache that is keyed by its content and memory-mapped."""
 
 import hashlib
 import json
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,8 +13,9 @@ from filelock import FileLock
 from numpy.typing import NDArray
 
 from dragon_exp.config.model import TextConfig
-from dragon_exp.data.documents import Piece, kind_of, opened, read_pieces
-from dragon_exp.data.sources import cache_folder, sha256
+from dragon_exp.data.documents import Piece, kind_of, opened, read_pieces, read_split
+from dragon_exp.data.huggingface import local_folder
+from dragon_exp.data.sources import cache_folder, find_files, sha256
 from dragon_exp.data.tokenizers import Tokenizer
 from dragon_exp.errors import UsageError
 from dragon_exp.runs.console import log
@@ -45,15 +46,47 @@ class Corpus:
 
 
 def open_corpus(files: Sequence[Path], config: TextConfig, tokenizer: Tokenizer) -> Corpus:
+    def contents(cache: Path) -> Any:
+        return [(kind_of(file), _content_hash(file, cache)) for file in files]
+
+    return _cached(contents, _file_blocks(files, config, tokenizer), config, tokenizer)
+
+
+def open_split(split: str, config: TextConfig, tokenizer: Tokenizer) -> Corpus:
+    """A split of data.dataset. One from the hub is known by name, so it is fetched only once."""
+    folder = local_folder(config)
+
+    def contents(cache: Path) -> Any:
+        source: Any = [config.dataset, config.dataset_revision]
+        if folder is not None:  # the files' names decide their splits
+            files = find_files(str(folder), "data.dataset")
+            files = [file for file in files if not file.is_relative_to(cache.resolve() / "tokens")]
+            source = {str(f.relative_to(folder)): _content_hash(f, cache) for f in files}
+        return [source, config.dataset_config, split, config.dataset_max_rows]
+
+    def blocks() -> Iterator[Block]:
+        log.info(f"Tokenizing the {split} split of {config.dataset}")
+        yield from _encoded(read_split(config, split), tokenizer)
+
+    return _cached(contents, blocks(), config, tokenizer)
+
+
+def _cached(
+    contents: Callable[[Path], Any],
+    blocks: Iterator[Block],
+    config: TextConfig,
+    tokenizer: Tokenizer,
+) -> Corpus:
+    """`contents` identifies the source. `blocks` is read only if the cache lacks it."""
     cache = cache_folder(config)
     try:
         (cache / "tokens").mkdir(parents=True, exist_ok=True)
-        folder = cache / "tokens" / _key(files, config, tokenizer, cache)
+        folder = cache / "tokens" / _key(contents(cache), config, tokenizer)
         was_cached = _is_whole(folder)
         if not was_cached:
             with FileLock(folder.with_suffix(".lock")):  # other ranks and jobs wait for the first
                 if not _is_whole(folder):
-                    _build(folder, files, config, tokenizer)
+                    _build(folder, blocks, tokenizer)
     except OSError as error:
         raise UsageError(
             f"Cannot cache tokens: {error}. Set data.cache_dir to a folder with room."
@@ -76,9 +109,8 @@ def _is_whole(folder: Path) -> bool:
         return False
 
 
-def _key(files: Sequence[Path], config: TextConfig, tokenizer: Tokenizer, cache: Path) -> str:
+def _key(contents: Any, config: TextConfig, tokenizer: Tokenizer) -> str:
     fields = [config.text_field, config.prompt_field, config.completion_field]
-    contents = [(kind_of(file), _content_hash(file, cache)) for file in files]
     recipe = [CACHE_FORMAT, config.encoding, config.separator, fields, tokenizer.definition]
     return hashlib.sha256(json.dumps([recipe, contents]).encode()).hexdigest()[:32]
 
@@ -98,17 +130,15 @@ def _content_hash(file: Path, cache: Path) -> str:
     return digest
 
 
-def _build(folder: Path, files: Sequence[Path], config: TextConfig, tokenizer: Tokenizer) -> None:
+def _build(folder: Path, blocks: Iterator[Block], tokenizer: Tokenizer) -> None:
     """Write the tokens, then meta.json, whose presence says that they are complete."""
-    size = sum(file.stat().st_size for file in files)
-    log.info(f"Tokenizing {size / 1e6:,.1f} MB in {len(files):,} file{'s' * (len(files) > 1)}")
     dtype = np.min_scalar_type(tokenizer.vocab_size - 1).newbyteorder("<")
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
     digest, written, masked = hashlib.sha256(), 0, False
     try:
         with (folder / "tokens").open("wb") as out, (folder / "learned").open("wb") as mask:
-            for tokens, learned in _blocks(files, config, tokenizer):
+            for tokens, learned in blocks:
                 data = tokens.astype(dtype).tobytes()
                 out.write(data)
                 digest.update(data)
@@ -130,15 +160,24 @@ def _build(folder: Path, files: Sequence[Path], config: TextConfig, tokenizer: T
         raise
 
 
-def _blocks(files: Sequence[Path], config: TextConfig, tokenizer: Tokenizer) -> Iterator[Block]:
+def _file_blocks(
+    files: Sequence[Path], config: TextConfig, tokenizer: Tokenizer
+) -> Iterator[Block]:
+    size = sum(file.stat().st_size for file in files)
+    log.info(f"Tokenizing {size / 1e6:,.1f} MB in {len(files):,} file{'s' * (len(files) > 1)}")
     binary = [file for file in files if kind_of(file) == "tokens"]
     if binary and len(binary) < len(files):
         raise UsageError(f"{binary[0]} holds tokens, among files of text. Use a glob for one kind.")
     for file in binary:
         yield from _stored_tokens(file, config, tokenizer)
+    if not binary:
+        yield from _encoded(read_pieces(files, config), tokenizer)
+
+
+def _encoded(pieces: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[Block]:
     batch: list[Piece] = []
     size = 0
-    for piece in [] if binary else read_pieces(files, config):
+    for piece in pieces:
         batch.append(piece)
         size += len(piece.text) + 32  # a short piece costs memory too
         if size >= _BATCH:

@@ -1,15 +1,16 @@
-"""Read files as a stream of short pieces of text, whatever their size."""
+"""Read files and data sets as a stream of short pieces of text, whatever their size."""
 
 import gzip
 import json
 import re
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, Literal, NamedTuple
 
 from dragon_exp.config.model import TextConfig
+from dragon_exp.data.huggingface import Record, parquet_rows, split_rows
 from dragon_exp.errors import UsageError
 
 PIECE = 2**16  # characters
@@ -22,10 +23,12 @@ class Piece(NamedTuple):
     learned: bool = True  # False for a prompt, which is masked from the loss
 
 
-def kind_of(file: Path) -> Literal["text", "records", "tokens"]:
+def kind_of(file: Path) -> Literal["text", "records", "table", "tokens"]:
     suffix = Path(file.name.lower().removesuffix(".gz")).suffix
     if suffix in (".jsonl", ".ndjson", ".json"):
         return "records"
+    if suffix == ".parquet":
+        return "table"
     return "tokens" if suffix == ".bin" else "text"
 
 
@@ -47,16 +50,29 @@ def opened(file: Path, encoding: str | None) -> Iterator[IO[Any]]:
 
 def read_pieces(files: Sequence[Path], config: TextConfig) -> Iterator[Piece]:
     """Every document, with the separator between each two. A text file is one document."""
+    return _joined((document for file in files for document in _documents(file, config)), config)
+
+
+def read_split(config: TextConfig, split: str) -> Iterator[Piece]:
+    """The same for a split of data.dataset, whose rows are documents."""
+    return _joined(_rows(split_rows(config, split), f"{config.dataset}, {split}", config), config)
+
+
+def _documents(file: Path, config: TextConfig) -> Iterable[Iterator[Piece]]:
+    if kind_of(file) == "table":
+        return _rows(parquet_rows(file, config), str(file), config)
+    return _records(file, config) if kind_of(file) == "records" else [_text(file, config)]
+
+
+def _joined(documents: Iterable[Iterator[Piece]], config: TextConfig) -> Iterator[Piece]:
     separator = Piece(config.separator.replace("\\n", "\n").replace("\\t", "\t"))
     started = False
-    for file in files:
-        documents = _records(file, config) if kind_of(file) == "records" else [_text(file, config)]
-        for document in documents:
-            for index, piece in enumerate(_short(document)):
-                if started and index == 0:
-                    yield separator
-                started = True
-                yield piece
+    for document in documents:
+        for index, piece in enumerate(_short(document)):
+            if started and index == 0:
+                yield separator
+            started = True
+            yield piece
 
 
 def _short(pieces: Iterator[Piece]) -> Iterator[Piece]:
@@ -101,6 +117,11 @@ def _records(file: Path, config: TextConfig) -> Iterator[Iterator[Piece]]:
                 yield iter(_record(line, f"{file}, line {number}", config))
 
 
+def _rows(records: Iterable[Record], source: str, config: TextConfig) -> Iterator[Iterator[Piece]]:
+    for number, record in enumerate(records, start=1):
+        yield iter(_fields(record, f"{source}, row {number}", config))
+
+
 def _record(line: str, where: str, config: TextConfig) -> list[Piece]:
     try:
         record = json.loads(line)
@@ -108,6 +129,10 @@ def _record(line: str, where: str, config: TextConfig) -> list[Piece]:
         record, where = None, f"{where} ({getattr(error, 'msg', 'nested too deeply')})"
     if not isinstance(record, dict):
         raise UsageError(f"{where} is not a JSON object. JSON Lines has one object on each line.")
+    return _fields(record, where, config)
+
+
+def _fields(record: Record, where: str, config: TextConfig) -> list[Piece]:
     paired = config.prompt_field in record and config.completion_field in record
     if config.text_field in record and not (paired and _names_pair(config)):
         fields = [(config.text_field, True)]

@@ -98,7 +98,8 @@ def test_the_cache_follows_the_content_and_repairs_itself(tmp_path):
     (file := tmp_path / "a.txt").write_text("one")
     cache = {"cache_dir": str(tmp_path / "cache")}
     assert not read(file, **cache).was_cached
-    assert read(file.rename(file := tmp_path / "b.txt"), **cache).was_cached
+    file = file.rename(tmp_path / "b.txt")
+    assert read(file, **cache).was_cached
     file.write_text("two")
     (read(file, **cache).folder / "tokens").write_bytes(b"t")
     assert text_of(file, **cache) == "two"

@@ -1,0 +1,111 @@
+"""Rows of a Hugging Face data set, or of a Parquet file, as a stream. Both need an extra."""
+
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from dragon_exp.config.model import TextConfig
+from dragon_exp.errors import UsageError, suggest
+
+_ROWS = 256  # read at once
+_SAVED = ("state.json", "dataset_dict.json")  # what save_to_disk leaves in a folder
+
+Record = dict[str, Any]
+
+
+def local_folder(config: TextConfig) -> Path | None:
+    """The folder that data.dataset names, if it is not a name on the hub."""
+    assert config.dataset is not None
+    path = Path(config.dataset).expanduser()
+    if path.is_dir():
+        if config.dataset_revision is not None:
+            raise UsageError(f"data.dataset={path} is a folder. Remove data.dataset_revision.")
+        return path.resolve()
+    if path.exists() or config.dataset.startswith((".", "~")) or path.is_absolute():
+        raise UsageError(
+            f"data.dataset={config.dataset} is not a folder. Give a data set's folder or its name "
+            "on huggingface.co; for files, use data.path."
+        )
+    return None
+
+
+def split_rows(config: TextConfig, split: str) -> Iterator[Record]:
+    """A split in its stored order. Nothing is kept on disk but the tokens made of it."""
+    with _reading(f"data.dataset={config.dataset}"), _unglobbed(local_folder(config)) as folder:
+        # By name, since a folder called `datasets` imports as an empty package.
+        from datasets import load_dataset, load_from_disk  # type: ignore[import-untyped]
+
+        if folder and any((folder / name).is_file() for name in _SAVED):
+            if config.dataset_config is not None:
+                raise UsageError("A saved data set has no subsets. Remove data.dataset_config.")
+            saved = load_from_disk(str(folder))
+            splits = saved if isinstance(saved, dict) else {"train": saved}
+        else:
+            name, revision = str(folder or config.dataset), config.dataset_revision
+            splits = load_dataset(name, config.dataset_config, revision=revision, streaming=True)
+        if split not in splits:
+            raise UsageError(
+                f"data.dataset={config.dataset} has no split {split}.{suggest(split, splits)} Set "
+                f"data.dataset_split or data.dataset_val_split to one of {', '.join(splits)}; "
+                "data.dataset_max_rows takes a part."
+            )
+        rows = splits[split]
+        if wanted := _wanted(rows.column_names or [], config):
+            rows = rows.select_columns(wanted)  # so that no image or sound is decoded
+        batches = rows.with_format("arrow").iter(_ROWS)
+        records = (record for batch in batches for record in batch.to_pylist())
+        yield from islice(records, config.dataset_max_rows)
+
+
+@contextmanager
+def _unglobbed(folder: Path | None) -> Iterator[Path | None]:
+    """The library reads a folder's path as a glob, so one with brackets is mirrored by links."""
+    if folder is None or not re.search(r"[*?\[]|::", str(folder)):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory(prefix="dragon_exp-") as temporary:
+        mirror = Path(temporary, "dataset")
+        shutil.copytree(
+            folder, mirror, copy_function=lambda file, link: Path(link).symlink_to(file)
+        )
+        yield mirror
+
+
+def parquet_rows(file: Path, config: TextConfig) -> Iterator[Record]:
+    with _reading(str(file)), file.open("rb") as stream:
+        from pyarrow.parquet import ParquetFile  # type: ignore[import-untyped]
+
+        table = ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
+        for batch in table.iter_batches(_ROWS, columns=_wanted(table.schema_arrow.names, config)):
+            yield from batch.to_pylist()
+
+
+def _wanted(columns: list[str], config: TextConfig) -> list[str] | None:
+    """The columns to read. None is all, for a message that lists them."""
+    pair = {config.prompt_field, config.completion_field}
+    if config.text_field in columns or pair <= set(columns):
+        return [name for name in columns if name == config.text_field or name in pair]
+    return None
+
+
+@contextmanager
+def _reading(what: str) -> Iterator[None]:
+    try:
+        yield
+    except UsageError:
+        raise
+    except ImportError as error:
+        raise UsageError(
+            f"{what} needs the datasets extra ({error.name} cannot be imported). In the project's "
+            'folder: pip install ".[datasets]"'
+        ) from None
+    except Exception as error:  # the libraries raise their own kinds, and plain ones
+        reason = " ".join(str(error).split())[:400].rstrip(".") or type(error).__name__
+        if reason.startswith("Config name is missing"):
+            reason = "set data.dataset_config. " + reason.partition(" Example")[0]
+        raise UsageError(f"Cannot read {what}: {reason}.") from None
