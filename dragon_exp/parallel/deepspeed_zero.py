@@ -36,6 +36,7 @@ class ZeroStrategy(Strategy):
         options = {"stage": self._stage, "reduce_bucket_size": bucket}
         if self._stage == 3:
             options["stage3_param_persistence_threshold"] = 0
+            options["overlap_comm"] = self.layout.backend == "nccl"
         self.runner = self._engine = start_engine(
             import_deepspeed(self.layout, self.ranks),
             self.objective,

@@ -6,6 +6,7 @@ from functools import partial
 from typing import cast
 
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
@@ -14,6 +15,7 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from dragon_exp.config.parallel import FsdpConfig
 from dragon_exp.models.contracts import Staged
 from dragon_exp.parallel.base import Strategy
+from dragon_exp.parallel.collectives import Collectives
 from dragon_exp.runtime.devices import DTYPES
 from dragon_exp.runtime.step import MicroBatch, Sums
 
@@ -73,7 +75,14 @@ class FsdpStrategy(Strategy):
         return super().copies(name) // shards
 
     def whole(self, name: str, tensor: Tensor) -> Tensor:
-        return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+        if not isinstance(tensor, DTensor):
+            return tensor
+        # A plain all-gather: DTensor's own crashes when ranks share a GPU on gloo.
+        axis, part = cast(Shard, tensor.placements[-1]).dim, tensor.to_local()
+        missing = -(-tensor.shape[axis] // self.layout.shard) - part.shape[axis]
+        padded = F.pad(part, (0, 0) * (part.ndim - 1 - axis) + (0, missing))
+        peers = Collectives(self._mesh.get_all_groups()[-1])
+        return peers.join(padded, axis).narrow(axis, 0, tensor.shape[axis])
 
     def part(self, name: str, whole: Tensor) -> Tensor:
         like = self.parameters[name]

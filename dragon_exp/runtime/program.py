@@ -122,7 +122,7 @@ class TrainingProgram:
             "device": str(self.device),
             "captured": self._run.graph is not None,
             "replay_count": self.replay_count,
-            "inputs": list(self._forms),
+            "inputs": [str(form) for form in self._forms],
             "trainable_parameters": sum(p.numel() for p in self._parameters if p.requires_grad),
         }
 
@@ -181,8 +181,8 @@ class TrainingProgram:
         return [self.model.training, [p.requires_grad for p in self._parameters], groups]
 
 
-def _forms(leaves: list[Any]) -> list[str]:
-    return [f"{x.dtype}{list(x.shape)}" if isinstance(x, Tensor) else repr(x) for x in leaves]
+def _forms(leaves: list[Any]) -> list[Any]:
+    return [(x.dtype, list(x.shape)) if isinstance(x, Tensor) else x for x in leaves]
 
 
 def _send(source: Tensor, slot: Tensor) -> None:

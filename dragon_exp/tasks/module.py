@@ -69,6 +69,13 @@ class Experiment(LightningModule):
         self._validation: list[Sums] = []
         self._validation_rounds = 0
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Lightning notes each hook's name here, and nn.Module's checks would slow a small step.
+        if value is None or isinstance(value, str):
+            object.__setattr__(self, name, value)
+        else:
+            super().__setattr__(name, value)
+
     @property
     def model(self) -> nn.Module:
         return self.objective.model
