@@ -1,6 +1,8 @@
 """Weights & Biases, as a copy of metrics.jsonl that can fail without harm."""
 
+import hashlib
 import html
+import json
 import os
 import shlex
 import shutil
@@ -9,6 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, cast
 
+import yaml
 from lightning.pytorch.loggers import Logger
 
 from dragon_exp.callbacks.base import StepCallback
@@ -17,10 +20,13 @@ from dragon_exp.callbacks.samples import Samples
 from dragon_exp.config.parse import to_dict
 from dragon_exp.config.run import WandbConfig
 from dragon_exp.config.schema import Config
+from dragon_exp.config.tags import flattened, result_keys
+from dragon_exp.runs.checkpoints import Checkpoint
 from dragon_exp.runs.console import log
 from dragon_exp.runs.files import read_json, write_json
-from dragon_exp.runs.folder import RunFolder
+from dragon_exp.runs.folder import RunFolder, agent_run
 from dragon_exp.runs.rows import Row, read_rows
+from dragon_exp.runs.sweep_ledger import job_name
 
 _PATIENCE_SECONDS = 30
 
@@ -66,6 +72,8 @@ class WandbLogger(Logger):
                 except wandb.Error as error:
                     log.warning(f"W&B cannot be reached ({error}). Logging offline.")
                     mode = "offline"
+                    if self._is_only_run:  # its helper process may still hold the run's id
+                        wandb.teardown()
             if mode == "offline":
                 self._start(wandb, mode)
 
@@ -91,15 +99,10 @@ class WandbLogger(Logger):
             for segment in self._ledger.parent.glob("offline-run-*"):
                 if segment.name not in self._segments:
                     shutil.rmtree(segment)
-        spec = self.folder.spec()
         self.run = wandb.init(
-            id=spec["id"],
-            name=self.config.run.name,
-            project=self.options.project or os.environ.get("WANDB_PROJECT") or "dragon_exp",
-            entity=self.options.entity,
+            **self._identity(),
             group=self.options.group,
             tags=self.config.run.tags or None,
-            config=to_dict(self.config),
             allow_val_change=True,
             dir=self.folder.path,
             mode=mode,
@@ -122,6 +125,22 @@ class WandbLogger(Logger):
         samples = read_rows(self.folder.samples_file)
         for step in sorted({*rows, *(sample["step"] for sample in samples)}):
             self.log_step(step, rows.get(step, {}), [s for s in samples if s["step"] == step])
+
+    def _identity(self) -> dict[str, Any]:
+        """Which W&B run this is. Under `wandb agent`, W&B reads that from the environment."""
+        spec, options = self.folder.spec(), self.options
+        config = to_dict(self.config) | {"derived": _derived(self.config, spec)}
+        if not agent_run():
+            project = options.project or os.environ.get("WANDB_PROJECT") or "dragon_exp"
+            where = {"id": spec["id"], "project": project, "entity": options.entity}
+            return where | {"name": self.config.run.name, "config": config}
+        if options.project or options.entity:
+            log.warning("`wandb agent` decides the project and the entity, not logger.*.")
+        name = self.config.run.name
+        if name == self.folder.path.name == os.environ["WANDB_RUN_ID"]:
+            name = _agents_point() or name
+        # The agent's keys are dotted, and its `optimizer: muon` would hide a nested node.
+        return {"name": name, "config": flattened(config)}
 
     def log_step(self, step: int, row: Mapping[str, Any], samples: Sequence[Row]) -> None:
         # A resumed run repeats some steps, with the same results.
@@ -160,12 +179,25 @@ class WandbLogger(Logger):
         segment, offline = Path(self.run.dir).parent, self.run.offline
         best = {f"best/{key}": value for key, value in summary.get("best", {}).items()}
         self.run.summary.update({key: summary.get(key) for key in ("status", "stop_reason")} | best)
+        if self.options.log_model and summary.get("status") == "finished":
+            self._log_best(offline)
         self.run.finish(exit_code)
         self.run = None
         if offline:
             write_json(self._ledger, self._segments | {segment.name: self._logged})
             paths = [str(segment.with_name(name)) for name in [*self._segments, segment.name]]
             log.info(f"W&B ran offline. To upload: wandb sync {shlex.join(paths)}")
+
+    def _log_best(self, offline: bool) -> None:
+        import wandb
+
+        best = Checkpoint((self.folder.checkpoints / "best").resolve())
+        about = {"step": best.step, "val/loss": best.manifest["val_loss"]}
+        artifact = wandb.Artifact(f"model-{self.run.id}", "model", metadata=about)
+        artifact.add_dir(str(best.path))
+        self.run.log_artifact(artifact, aliases=["best"])
+        if not offline:  # an upload may take longer than `finish` waits
+            artifact.wait()
 
     @contextmanager
     def _harmless(self) -> Iterator[None]:
@@ -176,6 +208,27 @@ class WandbLogger(Logger):
             run, self.run = self.run, None
             with suppress(Exception):
                 run.finish(1)
+
+
+def _derived(config: Config, spec: Mapping[str, Any]) -> dict[str, Any]:
+    """What runs are filtered and grouped by, and no single key says."""
+    keys = result_keys(config) | {"seed": None, "data": spec["data"]["fingerprint"]}
+    return {
+        "condition": hashlib.sha256(
+            json.dumps(keys, sort_keys=True, default=str).encode()
+        ).hexdigest()[:8],
+        "parameters": spec["model"]["parameters"],
+        "world_size": spec["layout"]["world_size"],
+        "data_fingerprint": spec["data"]["fingerprint"],
+    }
+
+
+def _agents_point() -> str | None:
+    """A name from the values that the agent chose."""
+    file = Path(os.environ.get("WANDB_SWEEP_PARAM_PATH", ""))
+    chosen = yaml.safe_load(file.read_bytes()) if file.is_file() else {}
+    point = {key: entry["value"] for key, entry in chosen.items() if isinstance(entry, dict)}
+    return job_name(point, {}) if point else None
 
 
 class CopyToWandb(StepCallback):

@@ -43,10 +43,10 @@ def _run(arguments: list[str]) -> int:
     options = command.parser().parse_intermixed_args(arguments)
     if name == "train":
         return int(command.run(options))
-    if not options.json:
-        command.show(command.run(options))
-        return 0
-    with redirect_stdout(sys.stderr):
+    with redirect_stdout(sys.stderr if options.json else sys.stdout):
         report = command.run(options)
-    print(json.dumps(report, indent=2))
-    return 0
+    if options.json:
+        print(json.dumps(report, indent=2))
+    else:
+        command.show(report)
+    return int(report.get("exit_code", 0))

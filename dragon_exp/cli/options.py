@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NoReturn
 from dragon_exp.errors import UsageError
 
 if TYPE_CHECKING:
+    from dragon_exp.config.compose import Sources
     from dragon_exp.config.schema import Config
 
 PROGRAM = "python -m dragon_exp"
@@ -17,6 +18,7 @@ COMMANDS = {
     "generate": "Continue a prompt with a trained model.",
     "export": "Write a trained model as one file.",
     "compare": "Put runs side by side.",
+    "bundle": "Train stages in order, each from the weights of an earlier one.",
 }
 
 
@@ -40,9 +42,20 @@ def add_trust(parser: Parser) -> None:
 def add_config(parser: Parser) -> None:
     add = parser.add_argument
     add("overrides", nargs="*", metavar="KEY=VALUE", help="a group's choice, or a key's value")
-    add("--config-dir", "-cd", metavar="DIR", help="a folder with your own groups and modules")
     add("--config-path", "-cp", metavar="DIR", help="start from this folder's config, as a run's")
-    add("--config-name", "-cn", metavar="NAME", default="config", help="that config's name")
+    add(
+        "--config-name",
+        "-cn",
+        metavar="NAME",
+        default="config",
+        help="that config's name, a file, or a ready sweep",
+    )
+    add_config_dir(parser)
+
+
+def add_config_dir(parser: Parser) -> None:
+    summary = "a folder with your own groups and modules"
+    parser.add_argument("--config-dir", "-cd", metavar="DIR", help=summary)
     add_trust(parser)
 
 
@@ -53,11 +66,17 @@ def add_run(parser: Parser, device: bool = True) -> None:
         add_trust(parser)
 
 
-def config_of(options: argparse.Namespace) -> "Config":
+def sources_of(options: argparse.Namespace) -> "Sources":
+    """Where the configs are. The modules beside them become importable."""
     from dragon_exp.config.compose import Sources
-    from dragon_exp.workflows.configure import checked, configure
 
     if options.config_dir:
         sys.path.append(str(Path(options.config_dir).expanduser().resolve()))
-    sources = Sources(options.config_dir, options.config_path, options.config_name)
-    return checked(configure(options.overrides, sources, options.trust_code))
+    names = ("config_dir", "config_path", "config_name")
+    return Sources(**{name: getattr(options, name) for name in names if name in options})
+
+
+def config_of(options: argparse.Namespace) -> "Config":
+    from dragon_exp.workflows.configure import checked, configure
+
+    return checked(configure(options.overrides, sources_of(options), options.trust_code))

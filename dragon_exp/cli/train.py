@@ -1,13 +1,13 @@
 """`python -m dragon_exp [overrides]`"""
 
 import argparse
-import shlex
 import textwrap
-from pathlib import Path
 
+from dragon_exp.cli.closing import continuation, print_next, shown
 from dragon_exp.cli.options import COMMANDS, PROGRAM, Parser, add_config, config_of
-from dragon_exp.config.compose import group_choices
+from dragon_exp.config.compose import SWEEPS, group_choices
 from dragon_exp.config.model import TextConfig
+from dragon_exp.errors import UsageError
 from dragon_exp.runs.console import log
 from dragon_exp.runs.folder import RunFolder, to_yaml
 from dragon_exp.runs.job import Result
@@ -21,6 +21,8 @@ EXAMPLES = [
     "model=gpt_tiny optimizer=muon optimizer.lr=3e-3",
     "parallel=fsdp",
     "run.init_from=outputs/first +groups.embed.freeze_until=100",
+    "-m optimizer=adamw,muon optimizer.lr=1e-3,3e-3 seed=0,1",
+    "-m -cn lr_grid --jobs auto",
     "generate outputs/latest --prompt 'def '",
 ]
 
@@ -49,12 +51,31 @@ def parser() -> Parser:
         allow_abbrev=False,
     )
     add_config(parser)
-    parser.add_argument("--cfg", "-c", choices=["job"], help="print the config, and do not train")
-    parser.add_argument("--resolve", action="store_true", help=argparse.SUPPRESS)  # it always is
+    add = parser.add_argument
+    add("--multirun", "-m", action="store_true", help="sweep over KEY=A,B and KEY=range(1,4)")
+    add("--jobs", "-j", type=_jobs, metavar="N", help="jobs side by side; auto is one a GPU")
+    add("--sweeps-dir", action="store_true", help="print the folder of the ready sweeps")
+    add("--cfg", "-c", choices=["job"], help="print the config, and do not train")
+    add("--resolve", action="store_true", help=argparse.SUPPRESS)  # it always is
     return parser
 
 
+def _jobs(text: str) -> int | str:
+    if text != "auto" and not (text.isdecimal() and int(text) > 0):
+        raise argparse.ArgumentTypeError("must be auto, or a whole number above 0")
+    return text if text == "auto" else int(text)
+
+
 def run(options: argparse.Namespace) -> int:
+    if options.sweeps_dir:
+        print(SWEEPS)
+        return 0
+    if options.multirun:
+        from dragon_exp.cli import multirun
+
+        return multirun.run(options)
+    if options.jobs:
+        raise UsageError("--jobs applies only to a sweep. Add -m, or remove it.")
     config = config_of(options)
     if options.cfg:
         print(to_yaml(config), end="")
@@ -79,26 +100,11 @@ def _close(result: Result, options: argparse.Namespace, is_text: bool) -> None:
             f"Validation loss: {first:.4f} at the start, {last['val/loss']:.4f} last, "
             f"{best['val/loss']:.4f} best (step {best['step']})."
         )
-    here = Path.cwd()
-    path = (
-        f"./{result.dir.relative_to(here)}" if result.dir.is_relative_to(here) else str(result.dir)
-    )
+    path = shown(result.dir)
     commands = [
-        *([_continuation(options, path)] if result.status == "stopped" else []),
+        *([continuation(options, path)] if result.status == "stopped" else []),
         *([["generate", path, "--prompt", "The ", "--tokens", "300"]] if is_text else []),
         ["eval", path],
         ["export", path, "--out", f"{path}/model.safetensors"],
     ]
-    log.info("Next:\n" + "\n".join(f"  {PROGRAM} {shlex.join(command)}" for command in commands))
-
-
-def _continuation(options: argparse.Namespace, path: str) -> list[str]:
-    flags = ["--trust-code"] if options.trust_code else []
-    for name, default in (("config_dir", None), ("config_path", None), ("config_name", "config")):
-        if getattr(options, name) != default:
-            flags += [f"--{name.replace('_', '-')}", getattr(options, name)]
-    spent = ("trainer.stop_at=", "run.mode=", "run.dir=")
-    kept = [
-        override for override in options.overrides if not override.lstrip("+").startswith(spent)
-    ]
-    return [*flags, *kept, f"run.dir={path}"]
+    print_next(commands)

@@ -14,6 +14,7 @@ import yaml
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.plugins import Plugins
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
@@ -25,6 +26,8 @@ from dragon_exp.errors import UsageError, suggest
 _PACKAGE = Path(__file__).resolve().parents[1]
 # conf/ is inside the package in a wheel, and beside it in a checkout.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+SWEEPS = CONF.with_name("sweeps")
+_PLUGIN_KEY = re.compile(r"hydra[./](sweeper|launcher)\b")
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,8 @@ class Sources:
 
     config_dir: str | None = None  # more groups and choices, beside the built-in ones
     config_path: str | None = None  # the folder of the primary config, such as a run's
-    config_name: str = "config"
+    config_name: str = "config"  # or a file's path, or the name of a ready sweep
+    multirun: bool = False
 
 
 @cache
@@ -45,28 +49,59 @@ def group_choices() -> dict[str, list[str]]:
     return found
 
 
+def choices_of(group: str, sources: Sources) -> list[str]:
+    """A group's choices that need no further keys, with the user's own."""
+    folders = [*_given(sources), CONF]
+    files = (file for folder in folders for file in (folder / group).glob("*.yaml"))
+    return sorted({file.stem for file in files} - {"custom"})
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
+
+
+def hint_of(key: str) -> Any:
+    """The type of a schema key, or None."""
+    return known_keys().get(re.sub(r"^(groups|callbacks)\.[^.]+\.", r"\1.*.", key))
+
+
 def compose_groups(
     overrides: Sequence[str], sources: Sources, model: Mapping[str, Any] | None = None
 ) -> tuple[DictConfig, dict[str, str | None]]:
     """The composed config, and the choice made in each group. `model` replaces the preset."""
-    _register_schemas()
-    typed = [_as_typed(override) for override in overrides]
-    if model is not None:
-        ConfigStore.instance().store(group="model", name="_inherited", node=dict(model))
-        typed.insert(0, "model=_inherited")
-    given = [_folder(path) for path in (sources.config_path, sources.config_dir) if path]
-    name = sources.config_name.removesuffix(".yaml")
-    is_builtin = sources.config_path is None and name == "config"
-    primary = CONF if is_builtin or not given else given[0]
-    search = ",".join(_quote(f"file://{folder}") for folder in [*given, CONF] if folder != primary)
-    with _own_hydra(primary), _explained(overrides):
-        if not is_builtin:
-            name, typed = _open_groups(primary, name, typed)
-        config = hydra.compose(name, [*typed, f"hydra.searchpath=[{search}]"], True)
+    config = compose_with_hydra(overrides, sources, model)
+    if not sources.multirun and config.hydra.sweeper.get("params"):
+        raise UsageError("This config describes a sweep (hydra.sweeper.params). Add -m.")
     choices = dict(config.hydra.runtime.choices)
     with open_dict(config):
         del config["hydra"]
     return config, choices
+
+
+def compose_with_hydra(
+    overrides: Sequence[str], sources: Sources, model: Mapping[str, Any] | None = None
+) -> DictConfig:
+    """The composed config with its `hydra` node, where a sweep's sweeper and launcher are."""
+    _register_schemas()
+    for key in map(key_of, overrides):
+        if _PLUGIN_KEY.match(key) and not sources.multirun:
+            raise UsageError(f"{key} applies only to a sweep. Add -m, or remove it.")
+        if key.startswith(("hydra.", "hydra/")) and not _PLUGIN_KEY.match(key):
+            raise UsageError(
+                f"{key} has no effect: of Hydra's own keys, only the sweeper's and the launcher's "
+                "are read. For the output folder, set run.dir."
+            )
+    typed = [_as_typed(override) for override in overrides]
+    if model is not None:
+        ConfigStore.instance().store(group="model", name="_inherited", node=dict(model))
+        typed.insert(0, "model=_inherited")
+    primary, name = _primary(sources)
+    others = [folder for folder in [*_given(sources), CONF] if folder != primary]
+    search = ",".join(quote(f"file://{folder}") for folder in others)
+    with _own_hydra(primary), _explained(overrides):
+        if (primary, name) != (CONF, "config"):
+            name, typed = _open_groups(primary, name, typed)
+        return hydra.compose(name, [*typed, f"hydra.searchpath=[{search}]"], True)
 
 
 def resolve(config: Mapping[Any, Any]) -> dict[str, Any]:
@@ -107,6 +142,27 @@ def _register_schemas() -> None:
             store.store(group=group, name=f"base_{name}", node=to_dict(cls()))
 
 
+def _given(sources: Sources) -> list[Path]:
+    return [_folder(path) for path in (sources.config_path, sources.config_dir) if path]
+
+
+def _primary(sources: Sources) -> tuple[Path, str]:
+    """The folder and the name of the config that composition starts from."""
+    name, given = sources.config_name.removesuffix(".yaml"), _given(sources)
+    if sources.config_path is not None:
+        return given[0], name
+    if name == "config":
+        return CONF, name
+    for folder in given:
+        if (folder / f"{name}.yaml").is_file():
+            return folder, name
+    for file in (Path(f"{name}.yaml").expanduser(), SWEEPS / f"{name}.yaml"):
+        if file.is_file():
+            return file.parent.resolve(), file.stem
+    ready = [file.stem for file in SWEEPS.glob("*.yaml")]
+    raise UsageError(f"There is no config {name}.yaml.{suggest(name, ready)}")
+
+
 def _open_groups(folder: Path, name: str, overrides: list[str]) -> tuple[str, list[str]]:
     """Let `parallel=fsdp` replace a node of a config that has no defaults list, as a run's."""
     file = folder / f"{name}.yaml"
@@ -144,7 +200,7 @@ def _folder(path: str) -> Path:
     return folder
 
 
-def _quote(text: str) -> str:
+def quote(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
 
 
@@ -158,18 +214,22 @@ def _as_typed(override: str) -> str:
     key = key.lstrip("+")
     if key in group_choices():
         return f"{key}={value}"  # `+experiment=x` is a habit from other Hydra projects
-    pattern = re.sub(r"^(groups|callbacks)\.[^.]+\.", r"\1.*.", key)
-    hint = known_keys().get(pattern)
+    hint = hint_of(key)
     if hint is None:
         is_open = key.startswith(("groups.", "callbacks.")) or key.endswith("._target_")
         return f"++{key}={value}" if is_open else override
     is_literal = value == "null" or re.fullmatch(r"'.*'|\".*\"", value, re.DOTALL)
     if str in alternatives(hint) and not is_literal:
-        value = _quote(value)
+        value = quote(value)
     elif hint == list[str] and not re.search("['\"]", value):
         items = [item.strip() for item in value.removeprefix("[").removesuffix("]").split(",")]
-        value = f"[{','.join(_quote(item) for item in items if item)}]"
+        value = f"[{','.join(quote(item) for item in items if item)}]"
     return f"++{key}={value}"
+
+
+def _has(extra: str) -> bool:
+    plugins = Plugins.instance().discover()
+    return any(extra in plugin.__module__ for plugin in plugins)
 
 
 @contextmanager
@@ -178,6 +238,11 @@ def _explained(overrides: Sequence[str]) -> Iterator[None]:
         yield
     except MissingConfigException as error:
         group, _, choice = (error.missing_cfg_file or "").rpartition("/")
+        for extra in ("optuna", "submitit"):
+            if group.startswith("hydra/") and choice.startswith(extra) and not _has(extra):
+                raise UsageError(
+                    f"{group}={choice} needs an extra: pip install 'dragon-exp[{extra}]'"
+                ) from None
         options = [name for name in error.options or [] if not name.startswith(("base_", "_"))]
         if not options:
             raise UsageError(str(error).partition("\n")[0]) from None
@@ -197,7 +262,11 @@ def _explained(overrides: Sequence[str]) -> Iterator[None]:
             if any(re.search(r"=custom$|_target_=", override) for override in overrides):
                 advice = UsageError(f"{advice} A key of your own class takes a +.")
             raise advice from None
-        if found := re.match(r"Ambiguous value for argument '\+*(.*)'", str(error)):
-            raise UsageError(f"{found[1]} has several values. Give one.") from None
+        if found := re.match(
+            r"(?:Ambiguous value for argument|Sweep parameters) '\+*(.*)'", str(error)
+        ):
+            raise UsageError(
+                f"{found[1]} has several values. Give one. To sweep, add -m."
+            ) from None
         cause = error if str(error) else error.__cause__
         raise UsageError("\n".join(str(cause).strip().splitlines()[:4])) from None

@@ -61,7 +61,7 @@ class CheckpointConfig:
 class RunConfig:
     root: str = execution("outputs", "The folder that holds runs.")
     name: str | None = execution(None, "The run's name; null is a new one, or the SLURM job's.")
-    dir: str | None = execution(None, "The run's folder; null is `root/name`.")
+    dir: str | None = execution(None, "The run's, or the sweep's, folder; null is `root/name`.")
     tags: list[str] = execution([], "Labels, for W&B.")
     mode: Literal["auto", "fresh", "resume"] = execution(
         "auto", "`auto` continues a run if there is one; the others insist."
@@ -76,10 +76,11 @@ class WandbConfig(Node):
     name: str = "wandb"
     project: str | None = execution(None, "W&B project; null is WANDB_PROJECT or `dragon_exp`.")
     entity: str | None = execution(None, "W&B team or user.")
-    group: str | None = execution(None, "W&B group.")
+    group: str | None = execution(None, "W&B group; null is the name of the sweep or bundle.")
     mode: Literal["auto", "online", "offline", "disabled"] = execution(
         "auto", "`auto` is WANDB_MODE if set, else online when logged in, else offline."
     )
+    log_model: bool = execution(False, "Log a finished run's best checkpoint as an artifact.")
 
 
 @dataclass

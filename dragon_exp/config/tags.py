@@ -20,6 +20,25 @@ def result_keys(config: Config) -> dict[str, Any]:
     return found
 
 
+def all_keys(config: Config) -> dict[str, Any]:
+    """Every dotted key, whatever its tag."""
+    return flattened(to_dict(config))
+
+
+def flattened(node: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for name, value in node.items():
+        key = f"{prefix}{name}"
+        found |= flattened(value, f"{key}.") if isinstance(value, dict) else {key: value}
+    return found
+
+
+def data_keys(config: Config) -> dict[str, Any]:
+    """The keys that name the data, which `result_keys` leaves to its fingerprint."""
+    named = (name for name, key in keys_of(config.data).items() if key.options.get("by_content"))
+    return {f"data.{name}": getattr(config.data, name) for name in named}
+
+
 def differences(before: dict[str, Any], after: dict[str, Any]) -> dict[str, str]:
     """'key: old -> new' for each key that differs. A missing key counts as null."""
     return {

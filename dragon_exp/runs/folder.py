@@ -20,6 +20,8 @@ from dragon_exp.errors import UsageError
 from dragon_exp.runs.files import read_json, write_json, write_text
 
 RUN_FORMAT = 1
+# A folder of runs has one of these.
+LEDGERS = {"sweep": "sweep.json", "bundle": "bundle.json"}
 
 
 def check_format(what: object, found: Any, known: int) -> None:
@@ -30,12 +32,20 @@ def check_format(what: object, found: Any, known: int) -> None:
         )
 
 
+def agent_run() -> tuple[str, str] | None:
+    """The ids of the W&B sweep and of its run, if `wandb agent` started this process."""
+    sweep, run = os.environ.get("WANDB_SWEEP_ID"), os.environ.get("WANDB_RUN_ID")
+    return (sweep, run) if sweep and run else None
+
+
 def run_name(run: RunConfig) -> str:
     """The given name; under SLURM one that a requeued job finds again; otherwise a new one."""
     if run.name is not None:
         return run.name
     if run.dir is not None:
         return Path(run.dir).expanduser().resolve().name
+    if ids := agent_run():  # before SLURM's, since an agent makes many runs in one job
+        return "wandb-{}/{}".format(*ids)
     if job := os.environ.get("SLURM_JOB_ID"):
         return f"slurm-{job}"
     return f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
@@ -57,6 +67,25 @@ class RunFolder:
         path = Path(run.dir) if run.dir is not None else Path(run.root, run_name(run))
         return cls(path.expanduser().resolve())
 
+    def ledger(self, kind: str, version: int) -> dict[str, Any]:
+        """What a sweep or a bundle has recorded here; nothing, if it is new."""
+        self.check_holds_no("run", *(LEDGERS.keys() - {kind}))
+        file = self.path / LEDGERS[kind]
+        if not file.is_file():
+            return {}
+        try:
+            ledger: dict[str, Any] = read_json(file)
+            found = ledger[f"{kind}_format"]
+        except (ValueError, KeyError, TypeError):
+            raise UsageError(
+                f"{file} is damaged, or not from dragon_exp. Choose another run.dir."
+            ) from None
+        check_format(file, found, version)
+        return ledger
+
+    def write_ledger(self, kind: str, version: int, ledger: dict[str, Any]) -> None:
+        write_json(self.path / LEDGERS[kind], {f"{kind}_format": version, **ledger})
+
     def holds_run(self) -> bool:
         return self.spec_file.is_file() and self.config_file.is_file()
 
@@ -65,10 +94,16 @@ class RunFolder:
         if self.spec_file.is_file():
             self.spec()
             return
+        self.check_holds_no(*LEDGERS)
         ours = (self.config_file, self.summary_file, self.metrics_file, self.checkpoints)
         for path in (*ours, self.samples_file, self.log_file):
             if path.exists():
                 raise UsageError(f"{path} is not from a run of dragon_exp. Choose another run.dir.")
+
+    def check_holds_no(self, *kinds: str) -> None:
+        for kind in kinds:
+            if (self.spec_file if kind == "run" else self.path / LEDGERS[kind]).is_file():
+                raise UsageError(f"{self.path} holds a {kind}. Choose another run.dir or run.name.")
 
     @contextmanager
     def writing(self) -> Iterator[None]:

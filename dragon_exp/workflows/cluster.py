@@ -59,9 +59,9 @@ def find_launcher() -> Launcher | None:
         return Launcher("torchrun", int(env["RANK"]), int(env["LOCAL_RANK"]), world, per_node)
     # A batch script sees SLURM_NTASKS too, so that alone does not mean that srun started us.
     in_step = int(env.get("SLURM_STEP_ID", _FIRST_SPECIAL_STEP)) < _FIRST_SPECIAL_STEP
-    world = int(env.get("SLURM_STEP_NUM_TASKS") or env.get("SLURM_NTASKS", 1))
+    world = int(env.get("SLURM_STEP_NUM_TASKS") or env.get("SLURM_NTASKS", "1"))
     if world > 1 and "SLURM_PROCID" in env and (in_step or "MASTER_ADDR" in env):
-        nodes = int(env.get("SLURM_STEP_NUM_NODES") or env.get("SLURM_NNODES", 1))
+        nodes = int(env.get("SLURM_STEP_NUM_NODES") or env.get("SLURM_NNODES", "1"))
         rank, local_rank = int(env["SLURM_PROCID"]), int(env["SLURM_LOCALID"])
         return Launcher("srun", rank, local_rank, world, max(1, world // nodes))
     return None

@@ -1,6 +1,7 @@
 """From overrides to a checked config. Imports torch only to read a BDH state dict."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,15 +20,34 @@ from dragon_exp.runs.stored import Stored, find_stored, is_torch_file
 DEFAULT_PRESET = "dragon_tiny"
 
 
+@contextmanager
+def about(subject: str) -> Iterator[None]:
+    """Say which of several configs was refused."""
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"{subject}: {error}") from None
+
+
 def checked(config: Mapping[Any, Any] | Config) -> Config:
     """A typed, checked copy."""
     typed = parse(to_dict(config) if isinstance(config, Config) else resolve(config))
     check(typed)
+    if getattr(typed.logger, "log_model", False) and not typed.checkpoint.keep_best:
+        raise UsageError("logger.log_model needs a best checkpoint. Set checkpoint.keep_best=1.")
     return typed
 
 
-def configure(overrides: Sequence[str], sources: Sources, trust_code: bool = False) -> DictConfig:
-    """Compose and check. Under run.init_from, the source's model and tokenizer are the defaults."""
+def configure(
+    overrides: Sequence[str],
+    sources: Sources,
+    trust_code: bool = False,
+    earlier: Config | None = None,
+) -> DictConfig:
+    """Compose and check. Under run.init_from, the source's model and tokenizer are the defaults.
+
+    `earlier` is the config of a source that is yet to be trained.
+    """
     config, choices = compose_groups(overrides, sources)
     typed = parse(resolve(config))
     if sources.config_path and RunFolder(Path(sources.config_path).expanduser()).holds_run():
@@ -35,9 +55,9 @@ def configure(overrides: Sequence[str], sources: Sources, trust_code: bool = Fal
             require_trust(node, sources.config_path, trust_code)
     elif typed.run.init_from is not None:
         given = {override.partition("=")[0].lstrip("+") for override in overrides}
-        source, knows_depth = _source_config(typed)
+        source, knows_depth = (earlier, True) if earlier else _source_config(typed)
         if "model" not in given and choices.get("model") == DEFAULT_PRESET:
-            require_trust(source.model, typed.run.init_from, trust_code)
+            require_trust(source.model, typed.run.init_from, trust_code or earlier is not None)
             model = escaped(to_dict(source.model)) | ({} if knows_depth else {"n_layer": "???"})
             config, _ = compose_groups(overrides, sources, model)
             if OmegaConf.is_missing(config.model, "n_layer"):

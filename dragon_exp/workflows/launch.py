@@ -16,12 +16,12 @@ from dragon_exp.workflows import processes
 from dragon_exp.workflows.cluster import Launcher, find_launcher, follow_parent
 
 
-def launch(config: Config) -> Result:
+def launch(config: Config, signals: Signals | None = None) -> Result:
     """Train, and return how the run ended. A failed run raises `RunError`."""
-    started, launcher = time.time(), find_launcher()
+    started, launcher, signals = time.time(), find_launcher(), signals or Signals()
     processes.refuse_unguarded_script()
     if launcher and (launcher.world > 1 or config.parallel.name != "single"):
-        return _as_launched_rank(config, launcher, started)
+        return _as_launched_rank(config, launcher, started, signals)
     if config.parallel.num_nodes > 1:
         raise UsageError(
             f"parallel.num_nodes={config.parallel.num_nodes} needs a launcher. Start the same "
@@ -38,7 +38,7 @@ def launch(config: Config) -> Result:
     folder = RunFolder.of(config.run)
     with opened_run(config, folder, this_machine(), started) as job:
         if job:
-            with Signals().listening() as signals, _recording_failure(folder):
+            with signals.listening(), recording_failure(folder):
                 if job.layout.name == "single":
                     fit(job, Ranks.alone(job.layout), signals)
                 else:
@@ -46,7 +46,9 @@ def launch(config: Config) -> Result:
         return Result.of(folder)
 
 
-def _as_launched_rank(config: Config, launcher: Launcher, started: float) -> Result:
+def _as_launched_rank(
+    config: Config, launcher: Launcher, started: float, signals: Signals
+) -> Result:
     """Rank 0 names the run, checks it and holds its folder; the others take its word."""
     if "TORCHELASTIC_RUN_ID" in os.environ:
         follow_parent()
@@ -71,16 +73,16 @@ def _as_launched_rank(config: Config, launcher: Launcher, started: float) -> Res
         job = ranks.broadcast(job)
         if isinstance(job, UsageError):
             raise job
-        signals = stack.enter_context(Signals().listening())
+        stack.enter_context(signals.listening())
         if job:
-            with _recording_failure(folder, ranks.rank):
+            with recording_failure(folder, ranks.rank):
                 fit(job, ranks, signals)
         # The launcher ends every rank when one exits with a signal's code, so leave together.
         return ranks.broadcast(Result.of(folder) if ranks.rank == 0 else None)  # type: ignore[return-value]
 
 
 @contextmanager
-def _recording_failure(folder: RunFolder, rank: int | None = None) -> Iterator[None]:
+def recording_failure(folder: RunFolder, rank: int | None = None) -> Iterator[None]:
     try:
         yield
     except Exception as error:

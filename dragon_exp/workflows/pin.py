@@ -5,6 +5,7 @@ from pathlib import Path
 
 from dragon_exp.config.model import SizedModel, TextConfig
 from dragon_exp.config.optim import NoamConfig, ScheduleConfig
+from dragon_exp.config.run import WandbConfig
 from dragon_exp.config.schema import Config
 from dragon_exp.config.tags import differences, result_keys
 from dragon_exp.errors import UsageError
@@ -14,8 +15,8 @@ from dragon_exp.runs.folder import RunFolder
 
 def pin(config: Config, folder: RunFolder, stored: Config | None) -> Config:
     """A copy with absolute paths and explicit lengths. A continued run keeps what it had."""
-    config = copy.deepcopy(config)
-    run, data = config.run, config.data
+    config = with_absolute_paths(config)
+    run = config.run
     run.name = run.name or (stored.run.name if stored else folder.path.name)
     run.root = _absolute(run.root)
     run.dir = None if run.dir is None else str(folder.path)
@@ -24,11 +25,6 @@ def pin(config: Config, folder: RunFolder, stored: Config | None) -> Config:
         # Given again, `init_from=outputs/latest` has come to mean this very run.
         is_itself = stored is not None and source.is_relative_to(folder.path)
         run.init_from = stored.run.init_from if stored and is_itself else str(source)
-    if isinstance(data, TextConfig):
-        for key in ("path", "val_path", "cache_dir"):
-            setattr(data, key, getattr(data, key) and _absolute(getattr(data, key)))
-        if data.tokenizer != "bytes" and Path(data.tokenizer).expanduser().exists():
-            data.tokenizer = _absolute(data.tokenizer)
     if stored and config.trainer.precision == "auto":
         config.trainer.precision = stored.trainer.precision
     total = stored.schedule.total_steps if stored else config.trainer.max_steps
@@ -36,6 +32,29 @@ def pin(config: Config, folder: RunFolder, stored: Config | None) -> Config:
     for group in config.groups.values():
         if group.schedule is not None:
             _pin_schedule(group.schedule, config.schedule.total_steps, config)
+    return config
+
+
+def with_absolute_paths(config: Config) -> Config:
+    """A copy that names the same data from any folder."""
+    config = copy.deepcopy(config)
+    data = config.data
+    if isinstance(data, TextConfig):
+        for key in ("path", "val_path", "cache_dir"):
+            setattr(data, key, getattr(data, key) and _absolute(getattr(data, key)))
+        if data.tokenizer != "bytes" and Path(data.tokenizer).expanduser().exists():
+            data.tokenizer = _absolute(data.tokenizer)
+        if data.dataset and Path(data.dataset).expanduser().exists():
+            data.dataset = _absolute(data.dataset)
+    return config
+
+
+def as_member(config: Config, parent: RunFolder, name: str) -> Config:
+    """A copy that runs in a subfolder of a sweep or a bundle, and in its W&B group."""
+    config = copy.deepcopy(config)
+    config.run.name, config.run.dir = name, str(parent.path / name)
+    if isinstance(config.logger, WandbConfig):
+        config.logger.group = config.logger.group or parent.path.name
     return config
 
 

@@ -15,7 +15,9 @@ import tempfile
 import threading
 import time
 import traceback
-from contextlib import suppress
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
 from functools import cache
 from multiprocessing import forkserver
 from multiprocessing.connection import Connection, wait
@@ -33,6 +35,14 @@ _GRACE_SECONDS = 5  # for rank 0 to tell W&B of another rank's failure
 class Failure(NamedTuple):
     at: float
     message: str
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A job's share of the machine, when several run side by side."""
+
+    among: int = 1
+    env: Mapping[str, str] = field(default_factory=dict)
 
 
 @cache
@@ -54,19 +64,27 @@ def refuse_unguarded_script() -> None:
 
 
 def run_ranks(job: Job, signals: Signals) -> None:
+    with closing(watch_ranks(job, signals, Slot())) as watching:
+        for pipes in watching:
+            wait(pipes, timeout=0.1)
+
+
+def watch_ranks(job: Job, signals: Signals, slot: Slot) -> Generator[list[Connection], None, None]:
+    """Run a job, and yield what to wait for until it ends, so that one loop can watch several."""
     context, processes, pipes = start_server(), [], []
+    slot = Slot(slot.among, {**os.environ, **slot.env})  # the server's environment is an old one
+    is_diverted = sys.stdout is sys.stderr  # as under --json
     with tempfile.TemporaryDirectory(prefix="dragon_exp-") as folder:
         address = f"file://{Path(folder, 'store')}"
         try:
             for rank in range(job.layout.world):
                 ours, theirs = context.Pipe()
-                # The server keeps the environment that it started with, so pass today's.
-                arguments = (job, rank, address, dict(os.environ), theirs)
+                arguments = (job, rank, address, slot, is_diverted, theirs)
                 processes.append(context.Process(target=_rank_main, args=arguments))
                 processes[-1].start()
                 theirs.close()
                 pipes.append(ours)
-            _supervise(processes, pipes, signals)
+            yield from _supervise(processes, pipes, signals)
         finally:
             for process in processes[1:]:
                 process.kill()
@@ -77,12 +95,15 @@ def run_ranks(job: Job, signals: Signals) -> None:
                 pipe.close()
 
 
-def _supervise(processes: list[Any], pipes: list[Connection], signals: Signals) -> None:
+def _supervise(
+    processes: list[Any], pipes: list[Connection], signals: Signals
+) -> Iterator[list[Connection]]:
     """Wait for every rank's report, and raise the first failure."""
     waiting, forwarded = list(pipes), False
     while waiting:
+        yield waiting
         failures = []
-        for pipe in cast(list[Connection], wait(waiting, timeout=0.1)):
+        for pipe in cast(list[Connection], wait(waiting, timeout=0)):
             rank = pipes.index(pipe)
             waiting.remove(pipe)
             try:
@@ -106,25 +127,34 @@ def _death(code: int | None) -> str:
     return f"was killed by {signal.Signals(-code).name}{hint}"
 
 
-def _rank_main(job: Job, rank: int, address: str, env: dict[str, str], pipe: Connection) -> None:
+def _rank_main(
+    job: Job, rank: int, address: str, slot: Slot, is_diverted: bool, pipe: Connection
+) -> None:
     with Signals().listening() as signals:
         threading.Thread(target=_follow_launcher, args=(pipe, signals), daemon=True).start()
         os.environ.clear()
-        os.environ.update(env)
-        failure = None
+        os.environ.update(slot.env)
+        if slot.among > 1:  # lines of several jobs would be unreadable, and each has its log
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        elif is_diverted:
+            os.dup2(2, 1)
+        failure, is_alone = None, job.layout.name == "single"
         try:
             import torch
 
             from dragon_exp.fit import fit
             from dragon_exp.parallel.ranks import Ranks
 
-            if "OMP_NUM_THREADS" not in env:
-                torch.set_num_threads(max(1, torch.get_num_threads() // job.layout.devices))
-            ranks = Ranks.join(job.layout, rank, rank, address)
+            if "OMP_NUM_THREADS" not in slot.env:
+                sharers = job.layout.devices * slot.among
+                torch.set_num_threads(max(1, torch.get_num_threads() // sharers))
+            ranks = (
+                Ranks.alone(job.layout) if is_alone else Ranks.join(job.layout, rank, rank, address)
+            )
             fit(job, ranks, signals)
             ranks.most([0])  # a rank that left early would cut the others' last messages short
         except BaseException as error:
-            failure = Failure(time.time(), describe_failure(error, rank))
+            failure = Failure(time.time(), describe_failure(error, None if is_alone else rank))
         with suppress(OSError):
             sys.stdout.flush()
             pipe.send(failure)

@@ -1,14 +1,19 @@
 """Real offline W&B runs, read back with W&B's own viewer."""
 
+import base64
+import hashlib
 import json
 import socket
 import subprocess
 import sys
 
 import pytest
+import yaml
 
 from dragon_exp import RunError
 from dragon_exp.callbacks import wandb_logger
+from dragon_exp.cli import main
+from dragon_exp.config.compose import SWEEPS
 from tests.own_code import fault
 from tests.support import Run, assert_identical
 
@@ -18,6 +23,12 @@ WANDB = ["logger=wandb", "callbacks=default", "callbacks.samples.tokens=5"]
 def leet(*words):
     command = [sys.executable, "-m", "wandb", "leet", *map(str, words)]
     return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+
+
+def records(segment, kind):
+    command = [sys.executable, "-m", "wandb", "leet", "inspect", "--json", segment]
+    lines = subprocess.run(command, capture_output=True, check=True).stdout.splitlines()
+    return [record[kind] for record in map(json.loads, lines) if record["type"] == kind]
 
 
 def histories(run):
@@ -74,6 +85,52 @@ def test_wandb_hears_of_another_ranks_failure(lab):
 def test_a_wandb_failure_does_not_stop_training(lab, shared_lab, capsys):
     assert_identical(lab.train(*WANDB, "logger.project=not/allowed"), shared_lab.reference())
     assert "W&B failed" in capsys.readouterr().err
+
+
+def test_the_best_validation_is_in_the_summary_and_its_checkpoint_an_artifact(lab, monkeypatch):
+    for name in ("WANDB_DATA_DIR", "WANDB_CACHE_DIR"):
+        monkeypatch.setenv(name, str(lab.folder / "staging"))
+    # The head thaws at a rate that undoes the gains so far.
+    climb = ["groups.lm_head.freeze_until=8", "groups.lm_head.lr_scale=10000"]
+    run = lab.train("logger=wandb", "logger.log_model=true", *climb)
+    losses = run.series("val/loss")
+    step = min(losses, key=losses.get)
+    assert step == 8
+    [segment] = (run.path / "wandb").glob("offline-run-*")
+    summary = leet("summary", segment)["summary"]
+    assert (summary["best/step"], summary["best/val/loss"]) == (step, losses[step])
+    [artifact] = records(segment, "artifact")
+    assert artifact["type"] == "model" and "best" in artifact["aliases"]
+    logged = {each["path"]: each["digest"] for each in artifact["manifest"]["contents"]}
+    files = (run.path / "checkpoints" / f"step-{step:08d}").iterdir()
+    digests = {file.name: hashlib.md5(file.read_bytes()).digest() for file in files}
+    assert logged == {name: base64.b64encode(each).decode() for name, each in digests.items()}
+
+
+def test_a_job_joins_the_run_of_wandb_agent(lab, monkeypatch):
+    """The agent needs a server, so its own functions make what it would hand to a job."""
+    from wandb.sdk.launch.sweeps.utils import create_sweep_command_args
+    from wandb.sdk.lib.config_util import save_config_file_from_dict
+
+    described = yaml.safe_load((SWEEPS / "wandb_agent.yaml").read_text())
+    assert described["command"][2:] == ["-m", "${program}", "${args_no_hyphens}"]
+    values = zip(described["parameters"], ["muon", 0.00312345678901, 0.1], strict=True)
+    chosen = {key: {"value": value} for key, value in values}
+    save_config_file_from_dict(str(file := lab.folder / "chosen.yaml"), chosen)
+    env = {"SWEEP_ID": "s1", "RUN_ID": "r1", "PROJECT": "theirs", "SWEEP_PARAM_PATH": str(file)}
+    for name, value in env.items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    arguments = create_sweep_command_args({"args": chosen})["args_no_hyphens"]
+    assert main(lab.overrides("logger=wandb", *arguments, name="null")) == 0
+
+    [segment] = lab.folder.glob("wandb-s1/r1/wandb/offline-run-*")
+    record, about = records(segment, "run")[0], leet("summary", segment)
+    assert (record["sweep_id"], record["run_id"], record["project"]) == ("s1", "r1", "theirs")
+    assert record["display_name"] == "optimizer=muon,lr=0.003123,weight_decay=0.1"
+    config = record["config"]["update"]
+    assert config["optimizer"] == config["optimizer.name"] == "muon"
+    assert config["model.n_embd"] == 16 and described["metric"]["name"] in about["summary"]
+    assert main(["-m", *lab.overrides("seed=0,1")]) == 2
 
 
 def test_disabled_writes_nothing(lab):

@@ -1,0 +1,138 @@
+"""A bundle's file: a name, and stages of overrides that may start from each other's weights."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from dragon_exp.config.compose import SWEEPS, key_of
+from dragon_exp.config.overrides import FOLDER_KEYS
+from dragon_exp.errors import UsageError, suggest
+
+FILE_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class BundleStage:
+    name: str
+    init_from: str | None  # an earlier stage
+    overrides: list[str]
+
+
+@dataclass(frozen=True)
+class Bundle:
+    name: str
+    overrides: list[str]  # for every stage
+    stages: list[BundleStage]
+
+
+class _AsTyped(yaml.BaseLoader):
+    """Every value stays text, as on a command line: `1.10` and `no` are for the schema to read."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        keys = [key.value for key, _ in node.value]
+        for at, (key, _) in enumerate(node.value):
+            if key.value in keys[:at]:
+                raise yaml.MarkedYAMLError(
+                    None, None, f"{key.value} is given twice", key.start_mark
+                )
+        return super().construct_mapping(node, deep)
+
+
+def read_bundle(name: str) -> Bundle:
+    """`name` is a file, or the name of a ready bundle."""
+    file = Path(name).expanduser()
+    if not file.is_file() and (SWEEPS / f"{name}.yaml").is_file():
+        file = SWEEPS / f"{name}.yaml"
+    try:
+        return _bundle(yaml.load(file.read_bytes(), _AsTyped), file.stem)
+    except OSError as error:
+        raise UsageError(f"Cannot read the bundle {name}: {error.strerror}.") from None
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UsageError(f"{name}{line}: {error.problem}. Correct the YAML.") from None
+    except yaml.YAMLError:
+        raise UsageError(f"{name} is not UTF-8 text. Save it as UTF-8.") from None
+    except UsageError as error:
+        raise UsageError(f"{name}: {error}") from None
+
+
+def _bundle(raw: Any, default_name: str) -> Bundle:
+    _check_keys(raw, ["name", "stages", "overrides", "bundle_format"], "a bundle")
+    if raw.get("bundle_format", str(FILE_FORMAT)) != str(FILE_FORMAT):
+        raise UsageError(
+            f"bundle_format is {raw['bundle_format']}, and this dragon_exp reads {FILE_FORMAT}. "
+            "Upgrade dragon_exp."
+        )
+    if not raw.get("stages") or not isinstance(raw["stages"], list):
+        raise UsageError("stages must be a list, each entry with a name and overrides.")
+    stages: list[BundleStage] = []
+    for entry in raw["stages"]:
+        stages.append(_stage(entry, [stage.name for stage in stages]))
+    return Bundle(_name(raw.get("name", default_name)), _overrides(raw.get("overrides")), stages)
+
+
+def _stage(raw: Any, earlier: Sequence[str]) -> BundleStage:
+    _check_keys(raw, ["name", "init_from", "overrides"], "a stage")
+    name, overrides = _name(raw.get("name")), _overrides(raw.get("overrides"))
+    source = None if raw.get("init_from") in ("", "null", "~") else raw.get("init_from")
+    if name.casefold() in map(str.casefold, earlier):
+        raise UsageError(f"two stages are named {name}. Rename one.")
+    if source is not None and source not in earlier:
+        raise UsageError(
+            f"stage {name} has init_from: {source}, which is not an earlier stage."
+            f"{suggest(str(source), earlier)} For other weights, override run.init_from."
+        )
+    for key in map(key_of, overrides):
+        if key in FOLDER_KEYS:
+            raise UsageError(f"stage {name} sets {key}, but its name is its folder. Remove it.")
+        if key == "run.init_from" and source:
+            raise UsageError(f"stage {name} has both init_from and run.init_from. Remove one.")
+    return BundleStage(name, source, overrides)
+
+
+def _check_keys(raw: Any, known: Sequence[str], what: str) -> None:
+    if not isinstance(raw, dict):
+        raise UsageError(f"{what} must be a mapping of {', '.join(known)}.")
+    for key in raw:
+        if key not in known:
+            hint = suggest(key, known) or f" Its keys: {', '.join(known)}."
+            raise UsageError(f"{what} has no key {key}.{hint}")
+
+
+def _name(raw: Any) -> str:
+    if not isinstance(raw, str) or not re.fullmatch(r"\w[^/\\:=\0]{0,99}", raw) or raw == "latest":
+        raise UsageError(
+            f"name: {raw or ''} cannot name a folder. Give the bundle and each stage a name that "
+            "starts with a letter or a digit, without / \\ : or =."
+        )
+    return raw
+
+
+def _overrides(raw: Any) -> list[str]:
+    """A list of KEY=VALUE, or a mapping."""
+    if isinstance(raw, dict):
+        return list(_flattened(raw, ""))
+    if raw and not isinstance(raw, list):
+        raise UsageError("overrides must be a list of KEY=VALUE, or a mapping of KEY: VALUE.")
+    found: list[str] = []
+    for entry in raw or []:
+        if isinstance(entry, dict) and not any("=" in key for key in entry):
+            found += _flattened(entry, "")
+        elif isinstance(entry, str):
+            found.append(entry)
+        else:
+            raise UsageError(f"YAML reads an override as {entry}. Put it in quotes.")
+    return found
+
+
+def _flattened(raw: dict[str, Any], prefix: str) -> Iterator[str]:
+    for key, value in raw.items():
+        if isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}{key}.")
+        else:
+            text = f"[{','.join(map(str, value))}]" if isinstance(value, list) else value
+            yield f"{prefix}{key}={text}"

@@ -1,0 +1,91 @@
+"""sweep.json: which folder each job of a sweep has. A job is known by its config."""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from dragon_exp.config.parse import parse, to_dict
+from dragon_exp.config.schema import Config
+from dragon_exp.config.tags import all_keys, data_keys, differences, result_keys
+from dragon_exp.runs.folder import RunFolder
+
+SWEEP_FORMAT = 1
+_NAME_BYTES = 160
+
+
+def job_name(point: Mapping[str, Any], axes: Mapping[str, Sequence[str]]) -> str:
+    """`lr=0.001,seed=0` for the swept values. `axes` has each key's other values, if known."""
+    endings = [key.rpartition(".")[2] for key in point]
+    parts = []
+    for (key, value), ending in zip(point.items(), endings, strict=True):
+        is_clear = endings.count(ending) == 1 and ending not in ("name", "_target_")
+        parts.append(f"{ending if is_clear else key}={_brief(str(value), axes.get(key, ()))}")
+    name = re.sub(r"[^\w.,=+-]+", "_", ",".join(parts)) or "job"
+    return name.encode()[:_NAME_BYTES].decode(errors="ignore")
+
+
+def _brief(text: str, others: Sequence[str]) -> str:
+    if re.fullmatch(r"-?\d+\.\d{8,}(e-?\d+)?", text):  # as a search draws them
+        return f"{float(text):.4g}"
+    parts = text.strip("/[]").split("/")
+    paths = [other.strip("/[]").split("/") for other in others]
+    shared = 0  # folders that every value of the key starts with
+    while shared < len(parts) - 1 and all(
+        path[: shared + 1] == parts[: shared + 1] for path in paths
+    ):
+        shared += 1
+    return "/".join(parts[shared:])
+
+
+class SweepLedger:
+    def __init__(self, folder: RunFolder) -> None:
+        stored = folder.ledger("sweep", SWEEP_FORMAT)
+        self.folder = folder
+        self.jobs = {name: parse(raw) for name, raw in stored.get("jobs", {}).items()}
+        # Execution keys tell jobs apart only once they are swept, so that a sweep may be
+        # continued on another layout.
+        self._swept: set[str] = set(stored.get("swept", ()))
+        self._sources: dict[str, str] = stored.get("sources", {})
+
+    def source(self, given: str) -> str:
+        """run.init_from for good: the first job moves `outputs/latest`, if that was given."""
+        path = Path(given).expanduser().resolve()
+        if given not in self._sources or not path.is_relative_to(self.folder.path):
+            self._sources[given] = str(path)
+        return self._sources[given]
+
+    def place(self, jobs: Sequence[tuple[str, Config]], swept: Collection[str]) -> list[str]:
+        """Each job's folder: the one that it had before, or else one of the name that it wants."""
+        keys = [all_keys(config) for _, config in jobs]
+        varied = (key for each in keys for key in differences(keys[0], each))
+        self._swept = {*self._swept, *swept, *varied}
+        known = {name: self._identity(config) for name, config in self.jobs.items()}
+        names = []
+        for wanted, config in jobs:
+            identity = self._identity(config)
+            name = next((name for name in known if known[name] == identity), None)
+            if name is None:
+                name = self._unused(wanted)
+                self.jobs[name], known[name] = config, identity
+            names.append(name)
+        return names
+
+    def write(self) -> None:
+        jobs = {name: to_dict(config) for name, config in self.jobs.items()}
+        ledger = {"swept": sorted(self._swept), "sources": self._sources, "jobs": jobs}
+        self.folder.write_ledger("sweep", SWEEP_FORMAT, ledger)
+
+    def _identity(self, config: Config) -> dict[str, Any]:
+        keys = all_keys(config)
+        swept = {k: v for k, v in keys.items() if {k, k.partition(".")[0]} & self._swept}
+        identity = swept | result_keys(config) | data_keys(config)
+        return {key: value for key, value in identity.items() if value is not None}
+
+    def _unused(self, wanted: str) -> str:
+        taken = {name.casefold() for name in self.jobs}  # some disks ignore case
+        name, version = wanted, 1
+        while name.casefold() in taken or (self.folder.path / name).exists():
+            version += 1
+            name = f"{wanted},v{version}"
+        return name

@@ -1,0 +1,181 @@
+"""A bundle: runs in order, where one may start from the weights of an earlier one."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from dragon_exp.config.bundle import Bundle, BundleStage
+from dragon_exp.config.compose import Sources, escaped, key_of, quote
+from dragon_exp.config.overrides import FOLDER_KEYS, last_of_each
+from dragon_exp.config.schema import Config
+from dragon_exp.config.tags import differences, result_keys
+from dragon_exp.errors import UsageError, suggest
+from dragon_exp.runs.console import log
+from dragon_exp.runs.folder import RunFolder
+from dragon_exp.runs.job import Outcome
+from dragon_exp.runtime.signals import Signals
+from dragon_exp.workflows.configure import about, checked, configure
+from dragon_exp.workflows.pin import as_member, pin
+from dragon_exp.workflows.pool import Pool, refuse_launchers
+
+BUNDLE_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class BundleResult:
+    dir: Path
+    stages: list[Outcome]
+    signal: int  # that stopped the bundle, or 0
+
+    @property
+    def status(self) -> str:
+        found = {stage.status for stage in self.stages}
+        return "failed" if "failed" in found else "finished" if found == {"finished"} else "stopped"
+
+    @property
+    def exit_code(self) -> int:
+        return 128 + self.signal if self.signal else int(self.status == "failed")
+
+
+def run_bundle(
+    bundle: Bundle, overrides: Sequence[str], sources: Sources, trust_code: bool = False
+) -> BundleResult:
+    """`overrides` win over the file's. One is for every stage, or is STAGE:KEY=VALUE."""
+    refuse_launchers("bundle")
+    naming = [each for each in [*bundle.overrides, *overrides] if key_of(each) in FOLDER_KEYS]
+    naming = last_of_each([f"run.name={quote(escaped(bundle.name))}", *naming])
+    folder = RunFolder.of(checked(configure(naming, Sources())).run)
+    pool = Pool()
+    with ExitStack() as stack:
+        if is_held := bool(folder.ledger("bundle", BUNDLE_FORMAT)):
+            stack.enter_context(folder.writing())
+        configs: dict[str, Config] = {}
+        for stage in bundle.stages:
+            with about(f"Stage {stage.name}"):
+                given = _overrides(bundle, stage, overrides, folder)
+                earlier = configs.get(stage.init_from or "")
+                config = checked(configure(given, sources, trust_code, earlier))
+                configs[stage.name] = config = as_member(config, folder, stage.name)
+                if config.run.init_from and not stage.init_from:
+                    config.run.init_from = _outside_source(config, folder)
+        other_data = _rehearse(bundle, configs, pool)
+        if not is_held:
+            stack.enter_context(folder.writing())
+        signals = stack.enter_context(Signals().listening())
+        log.info(f"Bundle {folder.path}")
+        return _run(bundle, configs, other_data, folder, pool, signals)
+
+
+def _overrides(
+    bundle: Bundle, stage: BundleStage, given: Sequence[str], folder: RunFolder
+) -> list[str]:
+    names, own = [each.name for each in bundle.stages], []
+    for override in given:
+        name, colon, key = override.partition("=")[0].partition(":")
+        if colon and name not in names:
+            raise UsageError(f"{override} names no stage.{suggest(name, names)}")
+        if colon and (
+            key in FOLDER_KEYS or ((name, key) == (stage.name, "run.init_from") and stage.init_from)
+        ):
+            raise UsageError(f"The bundle decides {name}:{key}. Remove it.")
+        if colon and name == stage.name:
+            own.append(override.partition(":")[2])
+    shared = [each for each in given if ":" not in key_of(each)]
+    paths = {"run.dir": stage.name, "run.init_from": stage.init_from}
+    placed = [f"{k}={quote(escaped(str(folder.path / v)))}" for k, v in paths.items() if v]
+    return last_of_each([*bundle.overrides, *stage.overrides, *shared, *own, *placed])
+
+
+def _outside_source(config: Config, folder: RunFolder) -> str | None:
+    """run.init_from for good: the first stage moves `outputs/latest`, if that was given."""
+    source, run = Path(config.run.init_from or "").expanduser().resolve(), RunFolder.of(config.run)
+    is_moved = run.holds_run() and source.is_relative_to(folder.path)
+    return run.config().run.init_from if is_moved else str(source)
+
+
+def _rehearse(bundle: Bundle, configs: dict[str, Config], pool: Pool) -> set[str]:
+    """Check every stage, and return those whose stored run had other data."""
+    machine = pool.prepare(list(configs.values()))
+    from dragon_exp.workflows.rehearse import Rehearsal, rehearse
+
+    done: dict[str, Rehearsal] = {}
+    for stage in bundle.stages:
+        with about(f"Stage {stage.name}"):
+            done[stage.name] = rehearse(
+                configs[stage.name], machine, done.get(stage.init_from or "")
+            )
+    return {name for name, rehearsal in done.items() if rehearsal.has_other_data}
+
+
+def _run(
+    bundle: Bundle,
+    configs: dict[str, Config],
+    other_data: set[str],
+    folder: RunFolder,
+    pool: Pool,
+    signals: Signals,
+) -> BundleResult:
+    ledger = folder.ledger("bundle", BUNDLE_FORMAT)
+    started_from: dict[str, Any] = ledger.get("started_from", {})
+    outcomes = {name: Outcome(folder.path / name, "waiting") for name in configs}
+
+    def record(status: str) -> None:
+        stages = [outcome.to_json() for outcome in outcomes.values()]
+        state = {"name": bundle.name, "status": status, "stages": stages}
+        folder.write_ledger("bundle", BUNDLE_FORMAT, state | {"started_from": started_from})
+
+    for stage in itertools.takewhile(lambda _: not signals.received, bundle.stages):
+        name, config = stage.name, configs[stage.name]
+        run, weights = RunFolder.of(config.run), _weights(folder, stage.init_from)
+        if run.holds_run():
+            changes = _changes(config, run, stage)
+            changes += ["its data"] * (name in other_data)
+            changes += ["the weights that it starts from"] * (started_from.get(name) != weights)
+            if changes:
+                aside = _set_aside(run)
+                log.info(f"\nStage {name} has changed ({'; '.join(changes)}), and starts over.")
+                log.info(f"Its earlier run is now {aside}")
+            elif stage.init_from:  # the bundle's folder may have moved
+                config.run.init_from = run.config().run.init_from
+        started_from[name] = weights
+        outcomes[name] = dataclasses.replace(outcomes[name], status="running")
+        record("running")
+        outcomes[name] = [*pool.run([config], signals), Outcome.of(run)][0]
+        (log.warning if outcomes[name].error else log.info)(f"Stage {name} {outcomes[name]}")
+        if outcomes[name].status != "finished":
+            break
+    number = signals.received or max(outcome.signal for outcome in outcomes.values())
+    result = BundleResult(folder.path, list(outcomes.values()), number)
+    record(result.status)
+    return result
+
+
+def _weights(folder: RunFolder, stage: str | None) -> dict[str, Any] | None:
+    """What tells a finished stage's weights from those of any other run of it."""
+    if stage is None:
+        return None
+    run = RunFolder(folder.path / stage)
+    return {"id": run.spec()["id"], "step": run.summary()["step"]}
+
+
+def _changes(config: Config, run: RunFolder, stage: BundleStage) -> list[str]:
+    """The result keys that differ from the stored run's. More steps continue it, as any run."""
+    stored = run.config()
+    changed = differences(result_keys(stored), result_keys(pin(config, run, stored)))
+    if config.trainer.max_steps > stored.trainer.max_steps:
+        del changed["trainer.max_steps"]
+    if stage.init_from:
+        changed.pop("run.init_from", None)
+    return list(changed.values())
+
+
+def _set_aside(run: RunFolder) -> Path:
+    old = run.path.parent / ".superseded"
+    old.mkdir(exist_ok=True)
+    places = (old / f"{run.path.name}-{number}" for number in itertools.count(1))
+    with run.writing():
+        return run.path.rename(next(place for place in places if not place.exists()))

@@ -1,0 +1,113 @@
+"""Run the jobs of a sweep or a bundle on this machine, each in processes of its own."""
+
+import dataclasses
+import os
+import time
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import ExitStack, closing
+from multiprocessing.connection import Connection, wait
+from typing import Literal
+
+from dragon_exp.config.layout import Machine, resolve_layout
+from dragon_exp.config.run import WandbConfig
+from dragon_exp.config.schema import Config
+from dragon_exp.errors import UsageError
+from dragon_exp.runs.console import log
+from dragon_exp.runs.folder import RunFolder, agent_run
+from dragon_exp.runs.job import Outcome
+from dragon_exp.runtime.signals import Signals
+from dragon_exp.workflows import processes
+from dragon_exp.workflows.cluster import find_launcher
+from dragon_exp.workflows.launch import recording_failure
+from dragon_exp.workflows.processes import Slot
+
+Watch = Generator[list[Connection], None, Outcome]
+
+
+def refuse_launchers(what: str) -> None:
+    processes.refuse_unguarded_script()
+    if launcher := find_launcher():
+        raise UsageError(
+            f"A {what} cannot run under {launcher.name}: each job needs fresh processes, so that "
+            "one's failure cannot hang the next. Start it once, with parallel.devices=N. For "
+            "several nodes, use -m hydra/launcher=submitit_slurm."
+        )
+    if agent_run():
+        raise UsageError(f"`wandb agent` expects one run, not a {what}. Let the agent sweep.")
+
+
+def share_gpus(gpus: Sequence[str], jobs: int) -> list[list[str]]:
+    """The GPUs of each job. More jobs than GPUs share them."""
+    size = max(1, len(gpus) // jobs)
+    return [[gpus[(job * size + at) % len(gpus)] for at in range(size)] for job in range(jobs)]
+
+
+class Pool:
+    def __init__(self, side_by_side: int | Literal["auto"] = 1) -> None:
+        self._wanted = side_by_side
+        self._machine = Machine()
+        self._slots: list[Slot] = []
+
+    def prepare(self, configs: Sequence[Config]) -> Machine:
+        """Divide the machine, and return a job's share of it. This imports torch."""
+        if any(config.parallel.num_nodes > 1 for config in configs):
+            raise UsageError(
+                "parallel.num_nodes above 1 needs a cluster. Use -m hydra/launcher=submitit_slurm."
+            )
+        if self._slots:
+            return self._machine
+        if any(isinstance(config.logger, WandbConfig) for config in configs):
+            processes.PRELOAD.append("wandb")  # which saves each job a second
+        processes.start_server()
+        import torch
+
+        from dragon_exp.runtime.devices import this_machine
+
+        machine = this_machine()
+        layouts = [resolve_layout(config, machine) for config in configs]
+        on_gpus = any(layout.accelerator == "cuda" for layout in layouts)
+        jobs = self._wanted
+        if jobs == "auto":
+            places = machine.gpus if on_gpus else torch.get_num_threads()
+            jobs = max(1, places // max(layout.devices for layout in layouts))
+        self._machine, self._slots = machine, [Slot(jobs)] * jobs
+        if on_gpus and jobs > 1:
+            visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+            gpus = visible.split(",") if visible else [str(gpu) for gpu in range(machine.gpus)]
+            shares = share_gpus(gpus[: machine.gpus], jobs)
+            self._machine = dataclasses.replace(machine, gpus=len(shares[0]))
+            self._slots = [Slot(jobs, {"CUDA_VISIBLE_DEVICES": ",".join(s)}) for s in shares]
+        return self._machine
+
+    def run(self, configs: Sequence[Config], signals: Signals) -> Iterator[Outcome]:
+        """Yield each job's outcome as it ends. After a signal, no further job starts."""
+        queue, running = list(configs), dict[int, Watch]()
+        with ExitStack() as stack:
+            while running or (queue and not signals.received):
+                for place, slot in enumerate(self._slots):
+                    if place not in running and queue and not signals.received:
+                        watch = self._watch(queue.pop(0), slot, signals)
+                        running[place] = stack.enter_context(closing(watch))
+                pipes = []
+                for place, watch in list(running.items()):
+                    try:
+                        pipes += next(watch)
+                    except StopIteration as end:
+                        del running[place]
+                        yield end.value
+                if pipes:
+                    wait(pipes, timeout=0.1)
+
+    def _watch(self, config: Config, slot: Slot, signals: Signals) -> Watch:
+        from dragon_exp.workflows.preflight import opened_run
+
+        folder = RunFolder.of(config.run)
+        log.info(f"\nStarting {folder.path.name}")
+        try:
+            with opened_run(config, folder, self._machine, time.time()) as job:
+                if job:
+                    with recording_failure(folder):
+                        yield from processes.watch_ranks(job, signals, slot)
+        except Exception as error:
+            return Outcome.of(folder, processes.describe_failure(error))
+        return Outcome.of(folder)

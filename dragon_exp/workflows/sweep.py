@@ -1,0 +1,195 @@
+"""A sweep: check every job, run those that are not finished, and say how each ended."""
+
+import copy
+import dataclasses
+import math
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from omegaconf import DictConfig
+
+from dragon_exp.config.compose import (
+    Sources,
+    compose_with_hydra,
+    escaped,
+    key_of,
+    quote,
+    resolve,
+)
+from dragon_exp.config.overrides import FOLDER_KEYS, Axis, last_of_each, split, unquoted
+from dragon_exp.config.parse import parse
+from dragon_exp.config.schema import Config
+from dragon_exp.errors import UsageError
+from dragon_exp.runs.console import log
+from dragon_exp.runs.folder import LEDGERS, RunFolder
+from dragon_exp.runs.job import Outcome
+from dragon_exp.runs.sweep_ledger import SweepLedger, job_name
+from dragon_exp.runtime.signals import Signals
+from dragon_exp.workflows.configure import about, checked, configure
+from dragon_exp.workflows.pin import as_member, with_absolute_paths
+from dragon_exp.workflows.pool import Pool, refuse_launchers
+from dragon_exp.workflows.search import search
+from dragon_exp.workflows.submit import Submitter
+
+
+@dataclass(frozen=True)
+class SweepResult:
+    dir: Path
+    jobs: list[Outcome]  # best first
+    signal: int  # that stopped the sweep, or 0
+
+    @property
+    def exit_code(self) -> int:
+        if self.signal:
+            return 128 + self.signal
+        return int(any(job.status == "failed" or job.signal for job in self.jobs))
+
+
+def run_sweep(
+    overrides: Sequence[str],
+    sources: Sources,
+    trust_code: bool = False,
+    side_by_side: int | Literal["auto"] = 1,
+) -> SweepResult:
+    """Bad input raises `UsageError` before any job starts. A job's failure is in the result."""
+    refuse_launchers("sweep")
+    sources = dataclasses.replace(sources, multirun=True)
+    config, fixed, axes = _read(overrides, sources)
+    folder = RunFolder.of(parse({"run": resolve(config.run)}).run)
+    config.hydra.sweep.dir = escaped(str(folder.path))
+    runner: Pool | Submitter = Pool(side_by_side)
+    if not config.hydra.launcher._target_.endswith(".BasicLauncher"):
+        runner = Submitter(config)
+        if side_by_side != 1:
+            raise UsageError("--jobs has no effect beside hydra/launcher. Remove one of them.")
+    with ExitStack() as stack:
+        sweep = _Sweep(folder, fixed, axes, sources, trust_code, runner, stack)
+        with suppress(_Signalled):
+            search(config, axes, sweep.evaluate)
+    return SweepResult(
+        folder.path, sorted(sweep.outcomes.values(), key=_rank), sweep.signals.received
+    )
+
+
+def _read(overrides: Sequence[str], sources: Sources) -> tuple[DictConfig, list[str], list[Axis]]:
+    """The config with its `hydra` node, what all jobs share, and what is swept."""
+    fixed, _ = split(overrides, sources)
+    own = [each for each in fixed if key_of(each).startswith(("hydra.", "hydra/"))]
+    groups = [each for each in fixed if "." not in key_of(each) or key_of(each) in FOLDER_KEYS]
+    config = compose_with_hydra(last_of_each([*groups, *own]), sources)
+    params = resolve(config.hydra.sweeper.get("params") or {})
+    given = [each for each in overrides if each not in own]
+    return config, *split([*(f"{key}={value}" for key, value in params.items()), *given], sources)
+
+
+def _loss(job: Outcome) -> float:
+    """A failure scores worst, which steers a search away from it."""
+    return math.inf if job.status == "failed" or job.best_loss is None else job.best_loss
+
+
+def _rank(job: Outcome) -> tuple[bool, float]:
+    return job.status != "finished", _loss(job)
+
+
+class _Signalled(Exception):
+    """Leaves the sweeper's loop."""
+
+
+class _Sweep:
+    def __init__(
+        self,
+        folder: RunFolder,
+        fixed: Sequence[str],
+        axes: Sequence[Axis],
+        sources: Sources,
+        trust_code: bool,
+        runner: Pool | Submitter,
+        stack: ExitStack,
+    ) -> None:
+        self.folder, self.fixed, self.runner, self.stack = folder, fixed, runner, stack
+        self.sources, self.trust_code = sources, trust_code
+        self.axes = {key_of(axis.key): [*map(unquoted, axis.values or ())] for axis in axes}
+        self.signals = Signals()
+        self.outcomes: dict[str, Outcome] = {}
+        self._is_held = (folder.path / LEDGERS["sweep"]).is_file()
+        if self._is_held:
+            stack.enter_context(folder.writing())
+        self.ledger = SweepLedger(folder)
+
+    def evaluate(self, points: Sequence[Sequence[str]]) -> list[float]:
+        """Run a grid, or a batch of a search's trials."""
+        is_first = not self.outcomes
+        try:
+            names, jobs = self._plan(points)
+        except UsageError as error:
+            if is_first:
+                raise
+            if len(points) > 1:
+                return [self.evaluate([point])[0] for point in points]
+            # A search may draw values that do not go together, and goes on without them.
+            log.warning(str(error))
+            name = self._name(points[0])
+            self.outcomes[name] = Outcome(self.folder.path / name, "failed", error=str(error))
+            return [math.inf]
+        if is_first:
+            self._open()
+        self.ledger.write()
+        self._run({name: job for name, job in jobs.items() if name not in self.outcomes})
+        return [_loss(self.outcomes[name]) for name in names]
+
+    def _name(self, point: Sequence[str]) -> str:
+        return job_name(
+            {key_of(each): unquoted(each.partition("=")[2]) for each in point}, self.axes
+        )
+
+    def _plan(self, points: Sequence[Sequence[str]]) -> tuple[list[str], dict[str, Config]]:
+        """Each point's folder, and each folder's checked config."""
+        wanted = [(self._name(point), self._configure(point)) for point in points]
+        machine = self.runner.prepare([config for _, config in wanted])
+        from dragon_exp.workflows.rehearse import rehearse
+
+        ledger = copy.copy(self.ledger)
+        ledger.jobs = dict(ledger.jobs)  # a batch that is refused leaves no trace
+        names, jobs = ledger.place(wanted, self.axes), {}
+        for name, (_, config) in zip(names, wanted, strict=True):
+            jobs[name] = config = as_member(config, self.folder, name)
+            with about(f"Job {name}"):
+                if rehearse(config, machine).has_other_data:
+                    raise UsageError(
+                        "its run was trained on other data than the same files hold now. Restore "
+                        "them, or choose another run.dir."
+                    )
+            config.run.mode = "auto"  # checked by now, and a requeued job must continue
+        self.ledger = ledger
+        return names, jobs
+
+    def _configure(self, point: Sequence[str]) -> Config:
+        overrides = last_of_each([*self.fixed, *point])
+        for at, override in enumerate(overrides):
+            value = override.partition("=")[2]
+            if key_of(override) == "run.init_from" and value != "null":
+                overrides[at] = (
+                    f"run.init_from={quote(escaped(self.ledger.source(unquoted(value))))}"
+                )
+        with about(f"Job {self._name(point)}"):
+            return with_absolute_paths(checked(configure(overrides, self.sources, self.trust_code)))
+
+    def _open(self) -> None:
+        if not self._is_held:
+            self.stack.enter_context(self.folder.writing())
+        self.stack.enter_context(self.signals.listening())
+        log.info(f"Sweep  {self.folder.path}")
+
+    def _run(self, jobs: dict[str, Config]) -> None:
+        self.outcomes |= {name: Outcome.of(RunFolder.of(job.run)) for name, job in jobs.items()}
+        todo = [job for name, job in jobs.items() if self.outcomes[name].status != "finished"]
+        if len(todo) < len(jobs):
+            log.info(f"{len(jobs) - len(todo)} of {len(jobs)} jobs have finished already.")
+        for outcome in self.runner.run(todo, self.signals):
+            self.outcomes[outcome.dir.name] = outcome
+            (log.warning if outcome.error else log.info)(f"Job {outcome.dir.name} {outcome}")
+        if self.signals.received:
+            raise _Signalled

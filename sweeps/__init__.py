@@ -1,0 +1,1 @@
+"""Ready sweeps and bundles. This file makes them part of the wheel."""
