@@ -16,7 +16,7 @@ from benchmarks import timing
 from benchmarks.baselines import Plain, authors
 from benchmarks.workloads import LENGTHS, PAPER, TRAINING, Workload
 
-GPU_WORK = ["paper", "lean", "long", "lengths", "small", "generate", "positions"]
+GPU_WORK = ["paper", "lean", "long", "lengths", "small", "small-100", "generate", "positions"]
 
 
 def cell(measured: timing.Timing) -> str:

@@ -15,7 +15,7 @@ from lightning.pytorch import Callback
 from torch import nn
 
 import dragon_exp
-from benchmarks.workloads import WINDOW, Workload
+from benchmarks.workloads import Workload
 from dragon_exp.models.dragon import Dragon
 from dragon_exp.runtime.devices import wait_for
 from dragon_exp.runtime.generation import Sampling, generate
@@ -39,10 +39,10 @@ def _median_gap(marks: list[float]) -> float:
 def _per_step(step: Callable[[], object], work: Workload) -> float:
     marks = []
     for _ in range(work.windows + 1):
-        for _ in range(WINDOW):
+        for _ in range(work.window):
             step()
         marks.append(_now(work.device))
-    return _median_gap(marks) / WINDOW
+    return _median_gap(marks) / work.window
 
 
 @contextlib.contextmanager
@@ -67,12 +67,12 @@ class Stopwatch(Callback):
         self.work, self.marks = Workload(**work), list[float]()
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
-        if trainer.global_step % WINDOW == 0:
+        if trainer.global_step % self.work.window == 0:
             self.marks.append(_now(self.work.device))
 
     def on_fit_end(self, trainer: Any, module: Any) -> None:
         bare = _per_step(module.program.replay, self.work) if module.program else None
-        Stopwatch.timing = Timing(_median_gap(self.marks) / WINDOW, bare_seconds=bare)
+        Stopwatch.timing = Timing(_median_gap(self.marks) / self.work.window, bare_seconds=bare)
 
 
 def time_trainer(work: Workload, overrides: list[str]) -> Timing:
@@ -85,7 +85,8 @@ def time_trainer(work: Workload, overrides: list[str]) -> Timing:
                 f"data.val_max_tokens={work.seq_len}",
                 f"memory.lean={work.lean}",
                 f"trainer.accelerator={work.device}",
-                f"trainer.max_steps={(work.windows + 1) * WINDOW}",
+                f"trainer.max_steps={(work.windows + 1) * work.window}",
+                f"trainer.log_every={work.window}",
                 "trainer.val_every=0",
                 "checkpoint.every=0",
                 "callbacks=none",

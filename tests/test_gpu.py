@@ -24,6 +24,14 @@ def test_the_gpu_gives_the_cpus_result(lab, shared_lab, more):
     assert_same_result(lab.train(CUDA, FP32, *more), shared_lab.reference(*experiment))
 
 
+@pytest.mark.parametrize("layout", ["ddp", "fsdp", "tensor"])
+def test_compiled_fused_ranks(lab, shared_lab, layout):
+    ranks = [f"parallel={layout}", "parallel.devices=2", "parallel.backend=gloo"]
+    assert_same_result(
+        lab.train(CUDA, FP32, *ranks, "trainer.compile=true"), shared_lab.reference()
+    )
+
+
 @pytest.mark.parametrize("capture", ["true", "false"])
 def test_steps_that_do_not_log_never_wait_for_the_device(lab, capture):
     watch = "callbacks.watch._target_=tests.own_code.ForbidWaiting"
