@@ -1,5 +1,7 @@
 """The dataset that a config names."""
 
+from torch.utils.data import IterableDataset
+
 from dragon_exp.config.instantiate import instantiate
 from dragon_exp.config.model import CustomData, TextConfig
 from dragon_exp.config.schema import Config
@@ -28,7 +30,8 @@ def build_dataset(config: Config, source: Stored | None = None) -> Dataset:
         if made.validation_rows < 1:
             raise UsageError(f"{data._target_} must have at least one validation row.")
         return made
-    if hasattr(made, "__len__") and hasattr(made, "__getitem__"):
+    is_stream = isinstance(made, IterableDataset)  # which inherits a __getitem__ that raises
+    if not is_stream and hasattr(made, "__len__") and hasattr(made, "__getitem__"):
         return MappedDataset(made, data, config.seed)
     raise UsageError(
         f"{data._target_} is neither a dragon_exp.Dataset nor a map-style torch dataset. Give it "

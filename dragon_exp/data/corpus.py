@@ -168,6 +168,12 @@ def _file_blocks(
     binary = [file for file in files if kind_of(file) == "tokens"]
     if binary and len(binary) < len(files):
         raise UsageError(f"{binary[0]} holds tokens, among files of text. Use a glob for one kind.")
+    if {"table", "text"} <= {kind_of(file) for file in files}:  # a data set's README, most likely
+        text = next(file for file in files if kind_of(file) == "text")
+        raise UsageError(
+            f"{text} is plain text, among Parquet files. Use a glob for one kind, or give a data "
+            "set's folder as data.dataset, which also keeps its splits apart."
+        )
     for file in binary:
         yield from _stored_tokens(file, config, tokenizer)
     if not binary:

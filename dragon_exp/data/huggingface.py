@@ -3,11 +3,11 @@
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from dragon_exp.config.model import TextConfig
 from dragon_exp.errors import UsageError, suggest
@@ -37,29 +37,47 @@ def local_folder(config: TextConfig) -> Path | None:
 def split_rows(config: TextConfig, split: str) -> Iterator[Record]:
     """A split in its stored order. Nothing is kept on disk but the tokens made of it."""
     with _reading(f"data.dataset={config.dataset}"), _unglobbed(local_folder(config)) as folder:
-        # By name, since a folder called `datasets` imports as an empty package.
-        from datasets import load_dataset, load_from_disk  # type: ignore[import-untyped]
+        yield from islice(_split_rows(config, split, folder), config.dataset_max_rows)
 
-        if folder and any((folder / name).is_file() for name in _SAVED):
-            if config.dataset_config is not None:
-                raise UsageError("A saved data set has no subsets. Remove data.dataset_config.")
-            saved = load_from_disk(str(folder))
-            splits = saved if isinstance(saved, dict) else {"train": saved}
-        else:
-            name, revision = str(folder or config.dataset), config.dataset_revision
-            splits = load_dataset(name, config.dataset_config, revision=revision, streaming=True)
-        if split not in splits:
-            raise UsageError(
-                f"data.dataset={config.dataset} has no split {split}.{suggest(split, splits)} Set "
-                f"data.dataset_split or data.dataset_val_split to one of {', '.join(splits)}; "
-                "data.dataset_max_rows takes a part."
-            )
-        rows = splits[split]
-        if wanted := _wanted(rows.column_names or [], config):
-            rows = rows.select_columns(wanted)  # so that no image or sound is decoded
-        batches = rows.with_format("arrow").iter(_ROWS)
-        records = (record for batch in batches for record in batch.to_pylist())
-        yield from islice(records, config.dataset_max_rows)
+
+def _split_rows(config: TextConfig, split: str, folder: Path | None) -> Iterator[Record]:
+    # By name, since a folder called `datasets` imports as an empty package.
+    from datasets import load_dataset_builder, load_from_disk  # type: ignore[import-untyped]
+
+    if folder and any((folder / name).is_file() for name in _SAVED):
+        if config.dataset_config is not None:
+            raise UsageError("A saved data set has no subsets. Remove data.dataset_config.")
+        saved = load_from_disk(str(folder))
+        rows = _pick(saved if isinstance(saved, dict) else {"train": saved}, split, config)
+    else:
+        name, revision = str(folder or config.dataset), config.dataset_revision
+        builder = load_dataset_builder(name, config.dataset_config, revision=revision)
+        if builder.name == "parquet" and builder.config.filters is None:
+            # The library's own reader runs ahead by a whole file in memory, and if it is left
+            # part way, its threads keep the process from exiting.
+            from fsspec import url_to_fs  # type: ignore[import-untyped]
+
+            for url in _pick(builder.config.data_files, split, config):
+                files, path = url_to_fs(url)
+                with files.open(path) as stream:
+                    yield from _parquet_rows(stream, config)
+            return
+        rows = _pick(builder.as_streaming_dataset(), split, config)
+    if wanted := _wanted(rows.column_names or [], config):
+        rows = rows.select_columns(wanted)
+    for batch in rows.with_format("arrow").iter(_ROWS):  # which decodes no image or sound
+        yield from batch.to_pylist()
+
+
+def _pick(splits: Mapping[Any, Any], split: str, config: TextConfig) -> Any:
+    named = {str(name): part for name, part in splits.items()}
+    if split not in named:
+        raise UsageError(
+            f"data.dataset={config.dataset} has no split {split}.{suggest(split, named)} Set "
+            f"data.dataset_split or data.dataset_val_split to one of {', '.join(named)}; "
+            "data.dataset_max_rows takes a part."
+        )
+    return named[split]
 
 
 @contextmanager
@@ -78,11 +96,16 @@ def _unglobbed(folder: Path | None) -> Iterator[Path | None]:
 
 def parquet_rows(file: Path, config: TextConfig) -> Iterator[Record]:
     with _reading(str(file)), file.open("rb") as stream:
-        from pyarrow.parquet import ParquetFile  # type: ignore[import-untyped]
+        yield from _parquet_rows(stream, config)
 
-        table = ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
-        for batch in table.iter_batches(_ROWS, columns=_wanted(table.schema_arrow.names, config)):
-            yield from batch.to_pylist()
+
+def _parquet_rows(stream: IO[bytes], config: TextConfig) -> Iterator[Record]:
+    from pyarrow.parquet import ParquetFile  # type: ignore[import-untyped]
+
+    table = ParquetFile(stream, buffer_size=2**22, pre_buffer=False)
+    columns = _wanted(table.schema_arrow.names, config)
+    for batch in table.iter_batches(_ROWS, columns=columns, use_threads=False):
+        yield from batch.to_pylist()
 
 
 def _wanted(columns: list[str], config: TextConfig) -> list[str] | None:

@@ -1,8 +1,9 @@
 """Hugging Face data sets and Parquet files, from this disk. The hub is never asked."""
 
 import json
+import os
+import subprocess
 import sys
-import tracemalloc
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -16,7 +17,7 @@ from dragon_exp.cli import main
 from dragon_exp.config.model import TextConfig
 from dragon_exp.data.corpus import open_corpus, open_split
 from dragon_exp.data.tokenizers import ByteTokenizer
-from tests.support import assert_identical
+from tests.support import ROOT, assert_identical
 
 
 @pytest.fixture(autouse=True)
@@ -108,14 +109,31 @@ def test_any_text_in_a_parquet_file_is_kept(tmp_path_factory, texts):
     assert bytes(corpus.tokens).decode() == "\n\n".join(filter(None, texts))
 
 
-def test_rows_are_streamed(tmp_path):
-    write(tmp_path / "set/train.parquet", text=[f"{row:1000}" for row in range(30_000)])
-    read(tmp_path / "set", dataset_max_rows=1)  # imports
-    tracemalloc.start()
-    corpus = read(tmp_path / "set", cache_dir=str(tmp_path / "cache"))
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert len(corpus) == 30_000 * 1001 - 1 and peak < 10e6
+STREAM = """
+import sys, tracemalloc, datasets, pyarrow
+from dragon_exp.config.model import TextConfig
+from dragon_exp.data.corpus import open_split
+from dragon_exp.data.tokenizers import ByteTokenizer
+
+def read(rows):
+    config = TextConfig(dataset=sys.argv[1], dataset_max_rows=rows, cache_dir=sys.argv[2])
+    return len(open_split("train", config, ByteTokenizer()))
+
+read(1)
+tracemalloc.start()
+tokens = read(None)
+read(2)
+print(tokens, tracemalloc.get_traced_memory()[1] + pyarrow.default_memory_pool().max_memory())
+"""
+
+
+def test_rows_are_streamed_and_a_file_left_part_way_lets_the_process_exit(tmp_path):
+    write(tmp_path / "set/train.parquet", text=[f"{row:1000}" for row in range(60_000)])
+    command = [sys.executable, "-c", STREAM, tmp_path / "set", tmp_path / "cache"]
+    env = os.environ | {"HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": str(tmp_path / "theirs")}
+    out = subprocess.check_output(command, cwd=ROOT, env=env, text=True, timeout=300)
+    tokens, peak = map(int, out.splitlines()[-1].split())
+    assert tokens == 60_000 * 1002 - 2 and peak < 20e6
 
 
 @pytest.mark.parametrize(
@@ -125,12 +143,13 @@ def test_rows_are_streamed(tmp_path):
         ("data.dataset=set data.text_field=body", r"row 1 has neither .* \['text', 'id'\]"),
         ("data.dataset=set data.text_field=id", "row 1: 'id' must be Unicode text, not 1"),
         ("data.dataset=set", "set, train, row 2: 'text' must be Unicode text, not None"),
-        ("data.dataset=set data.dataset_config=x", "Cannot read data.dataset=set: .*'x'"),
+        ("data.dataset=set data.dataset_config=x", "Cannot read data.dataset=.*set: .*'x'"),
         ("data.dataset=set data.dataset_revision=x", "Remove data.dataset_revision"),
         ("data.dataset=set/train.parquet", "is not a folder.* use data.path"),
         ("data.dataset=./nowhere", "is not a folder"),
-        ("data.dataset=cut", "Cannot read data.dataset=cut"),
+        ("data.dataset=cut", "Cannot read data.dataset=.*cut"),
         ("data.path=cut/train.parquet", "Cannot read .*train.parquet"),
+        ("data.path=.", "table.csv is plain text, among Parquet files"),
         ("data.dataset=set data.path=set", "data.path has no effect beside data.dataset"),
         ("data.dataset=set data.encoding=cp1252", "data.encoding has no effect"),
         ("data.dataset=set data.dataset_val_split=x data.val_fraction=0.5", "val_fraction has no"),
