@@ -96,8 +96,9 @@ def _limits(curves: Sequence[NDArray[np.float64]]) -> tuple[float, float]:
     longest = max(curve[-1, 0] for curve in curves)
     values = np.concatenate([curve[:, -1] for curve in curves])
     later = np.concatenate([curve[curve[:, 0] >= 0.1 * longest, -1] for curve in curves])
-    start = max(curve[0, -1] for curve in curves)
-    low, high = values.min(), later.max()
+    starts = [curve[0, -1] for curve in curves]
+    start = min(max(starts), 4 * abs(min(starts)))  # a run may diverge before its first row
+    low, high = values.min(), max(later.max(), *(curve[:, -1].min() for curve in curves))
     if all(len(curve) <= 3 for curve in curves) or high == low:
         high = values.max()
     # Curves that only rise have nothing to flatten.

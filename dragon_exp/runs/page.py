@@ -14,8 +14,8 @@ _COLOURS = [
 _REST = "#b4bac2"  # of the groups after the tenth
 _CHARTS = {"val/loss": "Validation loss", "train/loss": "Training loss"}
 _STYLE = """
-body { font: 14px/1.45 system-ui, sans-serif; color: #1f2937; background: #fff;
-  max-width: 1200px; margin: 20px auto; padding: 0 20px }
+body { font: 13px/1.5 system-ui, sans-serif; color: #1f2937; background: #fff;
+  max-width: 1400px; margin: 20px auto; padding: 0 20px }
 h1 { font-size: 20px; margin: 0 }
 h2 { font-size: 15px; margin: 18px 0 4px }
 h1 small, h2 small { font-size: 13px; font-weight: normal; color: #6b7280; margin-left: 8px }
@@ -25,10 +25,11 @@ h1 small, h2 small { font-size: 13px; font-weight: normal; color: #6b7280; margi
 svg { display: block; width: 100%; min-width: 720px; height: auto }
 svg text { font-family: system-ui, sans-serif !important }
 table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
-th, td { padding: 3px 10px; text-align: left; white-space: nowrap;
+th, td { padding: 3px 8px; text-align: left; white-space: nowrap;
   border-bottom: 1px solid #e9ecef }
 th { position: sticky; top: 0; background: #fff; color: #4b5563; border-color: #9aa3ad }
 th:first-child, td:first-child { width: 18px; padding: 0 }
+.runs td:nth-child(2) { white-space: normal; min-width: 12em }
 tbody tr:hover { background: #f3f6f9 }
 .figure { text-align: right }
 .key { display: block; width: 18px; height: 5px; border-radius: 3px }
@@ -114,7 +115,10 @@ def _table(
         body += f'<tr id="row-{label}" class="{escape(state)}">'
         body += f'<td><span class="key" style="background: {colour}"></span></td>'
         for column, kind in zip(columns, kinds, strict=True):
-            body += f"<td{kind}>{_text(column.cells[row])}</td>"
+            cell = _text(column.cells[row])
+            if column.heading == "run":  # a sweep's names are long, and have no space to break at
+                cell = cell.replace(",", ",<wbr>").replace("/", "/<wbr>")
+            body += f"<td{kind}>{cell}</td>"
         body += "</tr>\n"
     return (
         f'<div class="wide {name}"><table><thead><tr><th></th>{head}</tr></thead>\n'

@@ -92,9 +92,10 @@ def _data_keys(runs: Sequence[Settings]) -> list[str]:
     if len({_text(run.fingerprint) for run in runs}) < 2:
         return []
     keys = _varying(runs, [key for run in runs for key in run.content])
+    telling = [*keys, *{key for run in runs for key in run.result if key.startswith("data.")}]
     contents = defaultdict(set)
     for run in runs:
-        contents[_text([run.value(key) for key in keys])].add(_text(run.fingerprint))
+        contents[_text([run.value(key) for key in telling])].add(_text(run.fingerprint))
     return [*keys, FINGERPRINT] if any(len(each) > 1 for each in contents.values()) else keys
 
 

@@ -78,16 +78,18 @@ def _setting(value: Any) -> str:
 
 
 def _figure(value: Any, form: str) -> str:
-    if not isinstance(value, int | float):
-        return "-"
-    if form == "loss":
-        form = ".4f" if value == 0 or 1e-4 <= abs(value) < 1e4 else ".2e"
-    return format(value, form)
+    return format(value, _form(value, form)) if isinstance(value, int | float) else "-"
 
 
 def _spread(folded: Entry, form: str) -> str:
-    mean = _figure(folded["mean"], form)
-    return mean if folded["std"] is None else f"{mean} ± {_figure(folded['std'], form)}"
+    mean, std = folded["mean"], folded["std"]
+    return _figure(mean, form) + ("" if std is None else f" ± {std:{_form(mean, form)}}")
+
+
+def _form(value: float, form: str) -> str:
+    if form != "loss":
+        return form
+    return ".4f" if value == 0 or 0.01 <= abs(value) < 1e4 else ".2e"
 
 
 def one_line(text: str) -> str:

@@ -58,7 +58,7 @@ class Page(HTMLParser):
     def __init__(self, file):
         super().__init__()
         self.tags, self.texts = [], []
-        self.feed(file.read_text(encoding="utf-8"))
+        self.feed(file.read_text(encoding="utf-8").replace("<wbr>", ""))
 
     def handle_starttag(self, tag, attributes):
         self.tags.append((tag, dict(attributes)))
