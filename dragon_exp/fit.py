@@ -100,7 +100,7 @@ def _fit(job: Job, ranks: Ranks, signals: Signals, logger: RunLogger | None) -> 
         enable_model_summary=False,
         enable_autolog_hparams=False,
     )
-    rank_zero_only.rank = ranks.rank
+    rank_zero_only.rank = ranks.rank  # type: ignore[attr-defined]
     leave_signals_alone(trainer)
     trainer.fit(module)
 

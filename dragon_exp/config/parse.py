@@ -10,7 +10,7 @@ import operator
 import os
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any, Literal
 
@@ -27,7 +27,7 @@ _LIMITS = {
 }
 _KINDS = {int: "a whole number", float: "a finite number", bool: "true or false", str: "text"}
 
-hints = cache(typing.get_type_hints)
+hints: Callable[[Any], dict[str, Any]] = cache(typing.get_type_hints)
 
 
 def parse(raw: Mapping[str, Any]) -> Config:
@@ -147,7 +147,7 @@ def _value(raw: Any, hint: Any, key: Key, path: str) -> Any:
         raise UsageError(f"{path} must be {describe(hint)}, not {raw!r}.{near}") from None
     for number in value if isinstance(value, list | tuple) else [value]:
         for option, (words, holds) in _LIMITS.items():
-            limit = key.options.get(option)
+            limit: Any = key.options.get(option)
             if isinstance(number, int | float) and limit is not None and not holds(number, limit):
                 raise UsageError(f"{path} must be {words} {limit}, not {number}.")
     return value

@@ -171,16 +171,14 @@ class Dragon(StagedModel):
                 # Autograd sums the layers' gradients in the dtype of the tensor that they share.
                 encoder, encoder_v, decoder = (m.to(wide(m.dtype)) for m in matrices)
                 matrices = encoder, encoder_v, decoder
-        layer = Layer(
-            *matrices,
-            executor.rotation(start, length, self.share.neurons, self.head_size, ROTARY_BASE, v),
-            self._log_decay(),
-            sum_over_head=self.share.sum_over_head,
-            rounded=rounded,
+        rotation = executor.rotation(
+            start, length, self.share.neurons, self.head_size, ROTARY_BASE, v
         )
-        if keys is None:
-            return [layer] * len(indices)
-        return [layer._replace(dropout=d) for d in self._dropouts(keys, indices, length, start)]
+        log_decay, sum_over_head = self._log_decay(), self.share.sum_over_head
+        masks = (
+            [None] * len(indices) if keys is None else self._dropouts(keys, indices, length, start)
+        )
+        return [Layer(*matrices, rotation, log_decay, m, sum_over_head, rounded) for m in masks]
 
     def _initial_decay_logit(self) -> Tensor:
         return -self.slopes.cpu().expm1().log()  # sigmoid of this is exp(-slope)

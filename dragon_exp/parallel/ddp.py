@@ -26,7 +26,7 @@ class DdpStrategy(Strategy):
         self.runner = self._ddp = DistributedDataParallel(
             self.objective,
             process_group=self.data_group(),
-            bucket_cap_mb=options.bucket_cap_mb,  # type: ignore[arg-type]
+            bucket_cap_mb=options.bucket_cap_mb,
             gradient_as_bucket_view=options.gradient_as_bucket_view,
             find_unused_parameters=may_skip,
         )

@@ -33,8 +33,9 @@ class _Collector(torch.optim.Optimizer):
         self.kept = {p: p.grad for p in self.param_groups[0]["params"]}
 
     def give_back(self) -> None:
-        while self.kept:
-            parameter, parameter.grad = self.kept.popitem()
+        for parameter, gradient in self.kept.items():
+            parameter.grad = gradient
+        self.kept = {}
 
 
 class DeepSpeedPipelineStrategy(PipelineStrategy):

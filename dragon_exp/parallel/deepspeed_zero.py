@@ -32,11 +32,14 @@ class ZeroStrategy(Strategy):
         names = [group["param_names"][0] for group in optimizer.param_groups]
         self._stage = cast(ZeroConfig, self.config.parallel).zero_stage
         # The default buckets take gigabytes, whatever the model's size.
-        bucket = min(sum(shape.numel() for shape in self.shapes.values()), 2**25)
+        sizes = [shape.numel() for shape in self.shapes.values()]
+        bucket = max(*sizes, min(sum(sizes), 2**25))
         options = {"stage": self._stage, "reduce_bucket_size": bucket}
         if self._stage == 3:
             options["stage3_param_persistence_threshold"] = 0
-            options["overlap_comm"] = self.layout.backend == "nccl"
+            # With CUDA tensors on gloo, its reduce-scatter copies each rank's own gradient back
+            # over the sum. Whatever fits the bucket can take an all-reduce instead.
+            options["reduce_scatter"] = self.layout.backend == "nccl"
         self.runner = self._engine = start_engine(
             import_deepspeed(self.layout, self.ranks),
             self.objective,

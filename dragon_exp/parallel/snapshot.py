@@ -38,7 +38,7 @@ def whole_state(strategy: Strategy) -> Iterator[tuple[str, str, Tensor]]:
 
 def take_snapshot(strategy: Strategy, sharded: bool) -> tuple[dict[str, Tensor], bool]:
     """Copies on the CPU of what this rank is to write, and whether the weights are finite."""
-    ranks, mine, finite = strategy.ranks, {}, True
+    ranks, mine, finite = strategy.ranks, dict[str, Tensor](), True
     # A pipeline's ranks hold different tensors already; elsewhere each takes a slice of every one.
     sliced = sharded and ranks.world > 1 and strategy.layout.stages == 1
     mesh = DeviceMesh.from_group(ranks.control, "cpu") if sliced else None

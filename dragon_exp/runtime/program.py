@@ -25,6 +25,9 @@ class TrainingProgram:
     train records the step again. Without CUDA the step runs eagerly.
     """
 
+    _recorded_with: list[Any] | None
+    _run: Replayed[Tensor]
+
     def __init__(
         self,
         model: nn.Module,
@@ -111,8 +114,8 @@ class TrainingProgram:
         self.wait()
         self.replay_count = 0
         self._stepping = self._overtaken = False
-        self._recorded_with: Any = None
-        self._run: Replayed[Tensor] = Replayed(self.device, free_cache=True)
+        self._recorded_with = None
+        self._run = Replayed(self.device, free_cache=True)
 
     def diagnostics(self) -> dict[str, Any]:
         """How the step runs. Like the other reports, it is ready for `json.dumps`."""
