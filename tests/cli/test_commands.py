@@ -1,10 +1,5 @@
 import json
-import os
 import shlex
-import shutil
-import subprocess
-import sys
-import zipfile
 
 import pytest
 import torch
@@ -13,6 +8,8 @@ import torch.nn.functional as F
 import dragon_exp
 from dragon_exp.cli import main
 from tests.support import ROOT, Run
+
+pytest_plugins = ["tests.installed"]
 
 
 @pytest.fixture
@@ -84,20 +81,10 @@ def test_a_newer_format_is_refused(lab, capsys):
     assert "Upgrade dragon_exp" in capsys.readouterr().err
 
 
-def test_a_wheel_trains_on_the_default_data_from_an_empty_folder(tmp_path):
-    source, site, empty = tmp_path / "source", tmp_path / "site", tmp_path / "empty"
-    for folder in ("dragon_exp", "conf"):
-        shutil.copytree(ROOT / folder, source / folder)
-    for file in ("pyproject.toml", "README.md", "LICENSE"):
-        shutil.copy(ROOT / file, source)
-    build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, source]
-    subprocess.run(build, check=True, capture_output=True)
-    zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(site)
-    assert {p.relative_to(site) for p in site.glob("dragon_exp/**/*.py")} >= {
+def test_a_wheel_trains_on_the_default_data_from_an_empty_folder(site, tmp_path):
+    assert {p.relative_to(site.path) for p in site.path.glob("dragon_exp/**/*.py")} >= {
         p.relative_to(ROOT) for p in ROOT.glob("dragon_exp/**/*.py")
     }
-    empty.mkdir()
-    env = os.environ | {"PYTHONPATH": str(site), "LC_ALL": "C", "PYTHONUTF8": "0"}
-    train = [sys.executable, "-m", "dragon_exp", "debug=smoke"]
-    subprocess.run(train, check=True, cwd=empty, env=env | {"PYTHONCOERCECLOCALE": "0"})
-    assert Run(empty / "outputs" / "latest").summary["status"] == "finished"
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    site.python(tmp_path, site.path / "bin" / "dragon-exp", "debug=smoke", env=ascii_only)
+    assert Run(tmp_path / "outputs" / "latest").summary["status"] == "finished"
