@@ -134,8 +134,6 @@ class WandbLogger(Logger):
             project = options.project or os.environ.get("WANDB_PROJECT") or "dragon_exp"
             where = {"id": spec["id"], "project": project, "entity": options.entity}
             return where | {"name": self.config.run.name, "config": config}
-        if options.project or options.entity:
-            log.warning("`wandb agent` decides the project and the entity, not logger.*.")
         name = self.config.run.name
         if name == self.folder.path.name == os.environ["WANDB_RUN_ID"]:
             name = _agents_point() or name

@@ -1,5 +1,6 @@
 """From overrides to a checked config. Imports torch only to read a BDH state dict."""
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,7 +15,7 @@ from dragon_exp.config.model import DragonConfig, TextConfig
 from dragon_exp.config.parse import parse, to_dict
 from dragon_exp.config.schema import Config
 from dragon_exp.errors import UsageError
-from dragon_exp.runs.folder import RunFolder
+from dragon_exp.runs.folder import RunFolder, agent_run
 from dragon_exp.runs.stored import Stored, find_stored, is_torch_file
 
 DEFAULT_PRESET = "dragon_tiny"
@@ -35,6 +36,9 @@ def checked(config: Mapping[Any, Any] | Config) -> Config:
     check(typed)
     if getattr(typed.logger, "log_model", False) and not typed.checkpoint.keep_best:
         raise UsageError("logger.log_model needs a best checkpoint. Set checkpoint.keep_best=1.")
+    for key in ("project", "entity") if agent_run() else ():
+        if getattr(typed.logger, key, None) not in (None, os.environ.get(f"WANDB_{key.upper()}")):
+            raise UsageError(f"`wandb agent` decides the {key}. Remove logger.{key}.")
     return typed
 
 

@@ -58,13 +58,19 @@ class Pool:
             return self._machine
         if any(isinstance(config.logger, WandbConfig) for config in configs):
             processes.PRELOAD.append("wandb")  # which saves each job a second
-        processes.start_server()
+        has_deepspeed = any(config.parallel.name.startswith("deepspeed") for config in configs)
+        if not has_deepspeed:
+            processes.start_server()
         import torch
 
         from dragon_exp.runtime.devices import this_machine
 
         machine = this_machine()
         layouts = [resolve_layout(config, machine) for config in configs]
+        if has_deepspeed and not machine.gpus:  # beside a GPU its import may start CUDA too early
+            os.environ.setdefault("DS_ACCELERATOR", "cpu")
+            processes.PRELOAD.append("deepspeed")
+        processes.start_server()
         on_gpus = any(layout.accelerator == "cuda" for layout in layouts)
         jobs = self._wanted
         if jobs == "auto":

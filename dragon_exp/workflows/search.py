@@ -64,6 +64,7 @@ class _Launcher:
 
 def _optuna(config: DictConfig, axes: Sequence[Axis], evaluate: Evaluate) -> None:
     import optuna
+    from sqlalchemy.exc import SQLAlchemyError
 
     options = config.hydra.sweeper
     if str(getattr(options.direction, "name", options.direction)) != "minimize":
@@ -92,4 +93,8 @@ def _optuna(config: DictConfig, axes: Sequence[Axis], evaluate: Evaluate) -> Non
         raise UsageError(f"Cannot set up hydra.sweeper: {error.__cause__ or error}") from None
     # Hydra loads launchers only from its own namespace package, so ours is put in afterwards.
     cast(Any, sweeper).sweeper.launcher = _Launcher(evaluate)
-    sweeper.sweep([f"{axis.key}={axis.expression}" for axis in axes])
+    try:
+        sweeper.sweep([f"{axis.key}={axis.expression}" for axis in axes])
+    except SQLAlchemyError as error:
+        cause = str(error).partition("\n")[0]
+        raise UsageError(f"Cannot use hydra.sweeper.storage: {cause}. Check its address.") from None

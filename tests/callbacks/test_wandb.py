@@ -130,6 +130,7 @@ def test_a_job_joins_the_run_of_wandb_agent(lab, monkeypatch):
     config = record["config"]["update"]
     assert config["optimizer"] == config["optimizer.name"] == "muon"
     assert config["model.n_embd"] == 16 and described["metric"]["name"] in about["summary"]
+    assert main(lab.overrides("logger=wandb", "logger.project=mine")) == 2
     assert main(["-m", *lab.overrides("seed=0,1")]) == 2
 
 

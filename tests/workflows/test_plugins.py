@@ -44,13 +44,13 @@ def test_a_search_follows_optuna_past_a_diverged_trial_and_repeats_nothing(lab):
 
 
 def test_a_search_goes_on_past_values_that_do_not_fit(lab, capsys):
-    space = ["model.n_neurons=64,70", "hydra/sweeper=optuna", "hydra/sweeper/sampler=random"]
+    space = ["model.n_neurons=70,64", "hydra/sweeper=optuna", "hydra/sweeper/sampler=random"]
     trials = ["hydra.sweeper.n_trials=6", "hydra.sweeper.n_jobs=1", "hydra.sweeper.sampler.seed=1"]
-    study = optuna.create_study(sampler=optuna.samplers.RandomSampler(seed=1))
-    drawn = [study.ask().suggest_categorical("n", [64, 70]) for _ in range(6)]
-    if drawn[0] == 70:  # a first trial that does not fit is bad input
-        space[0] = "model.n_neurons=70,64"
+    storage = f"sqlite:///{lab.folder}/study.db"
+    trials += [f"hydra.sweeper.storage={storage}", "hydra.sweeper.study_name=s"]
     assert sweep(lab, *space, *trials, "trainer.max_steps=2") == 1
+    study = optuna.load_study("s", storage)
+    assert (len(study.trials), study.best_params) == (6, {"model.n_neurons": 64})
     assert statuses(lab.folder / "sweep") == {"n_neurons=64": "finished"}
     assert re.search(r"n_neurons=70 +failed", capsys.readouterr().out)
 

@@ -7,6 +7,7 @@ import shutil
 import signal
 import threading
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -21,6 +22,8 @@ from tests.callbacks.test_wandb import assert_copy, histories, leet, records
 from tests.own_code import fault
 from tests.support import Run, assert_identical, assert_same_result, wait_until
 from tests.sweeping import jobs_in, launches, next_commands, statuses, sweep
+
+pytest_plugins = ["tests.installed"]
 
 SHORT = ["trainer.max_steps=2", "model.n_layer=2"]
 
@@ -185,6 +188,12 @@ def test_a_ready_grid_runs_as_its_header_says(lab, name, count):
     assert f"{count} jobs" in text
 
 
+def test_the_wheel_has_the_ready_sweeps(lab, site):
+    folder = Path(site.python(lab.folder, "-m", "dragon_exp", "--sweeps-dir").strip())
+    assert folder.is_relative_to(site.path)
+    assert {file.name for file in folder.glob("*.yaml")} == {f.name for f in SWEEPS.glob("*.yaml")}
+
+
 BAD = {
     "-m optimizer.lr=1e-3,-1": "Job lr=-1: optimizer.lr must be at least 0",
     "-m optimizer=adamw,moun": r"Did you mean muon\?",
@@ -200,6 +209,7 @@ BAD = {
     "-m -cn optuna hydra.sweeper.direction=maximize": "must be minimize",
     "-m -cn optuna model.n_neurons=70": "must be a multiple",
     "-m -cn optuna hydra.sweeper.storage=mysql://me:word@127.0.0.1/x": "holds a password",
+    "-m -cn optuna hydra.sweeper.storage=sqlite:///no/such.db": "Cannot use hydra.sweeper.storage",
     "-m -cn lr_gird": r"Did you mean lr_grid\?",
     "-m -cn slurm hydra.launcher.tasks_per_node=2": "does not fit",
     "-m -cn slurm --jobs 2": "--jobs has no effect",
