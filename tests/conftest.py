@@ -4,10 +4,11 @@ import sys
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support import Lab, write_corpora
-
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the models are tiny, and tests run side by side
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support import Lab, write_corpora  # noqa: E402 (torch reads the variable as it loads)
 
 settings.register_profile(
     "quick",

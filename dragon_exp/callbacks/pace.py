@@ -45,7 +45,6 @@ class Pace(StepCallback):
         self._vote(trainer)
 
     def on_validation_end(self, trainer: Trainer, *_: Any) -> None:
-        self.strategy.on_validation_end()
         self._vote(trainer)
         self._end_step(trainer)
 

@@ -15,6 +15,7 @@ from dragon_exp.errors import UsageError
 
 def instantiate(node: Custom, key: str, *args: Any, **offered: Any) -> Any:
     """Call the target with the node's own keys, and those of `offered` that it has a name for."""
+    offered["name"] = None if node.name == Custom.name else node.name
     try:
         target = hydra.utils.get_object(node._target_)
         nested = hydra.utils.instantiate(escaped(node.arguments), _convert_="all")

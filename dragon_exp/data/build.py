@@ -1,5 +1,7 @@
 """The dataset that a config names."""
 
+from typing import Any
+
 from torch.utils.data import IterableDataset
 
 from dragon_exp.config.instantiate import instantiate
@@ -37,3 +39,15 @@ def build_dataset(config: Config, source: Stored | None = None) -> Dataset:
         f"{data._target_} is neither a dragon_exp.Dataset nor a map-style torch dataset. Give it "
         "__len__ and __getitem__, or batch, validation_batch, validation_rows and fingerprint."
     )
+
+
+def describe_data(dataset: Dataset) -> dict[str, Any]:
+    about: dict[str, Any] = {"fingerprint": dataset.fingerprint}
+    if isinstance(dataset, TextDataset):
+        about |= {
+            "vocab_size": dataset.vocab_size,
+            "train_tokens": len(dataset.train),
+            "val_tokens": len(dataset.held_out),
+            "windows_per_epoch": dataset.windows,
+        }
+    return about

@@ -3,10 +3,9 @@
 from typing import Any
 
 from dragon_exp.config.schema import Config
-from dragon_exp.data.build import build_dataset
+from dragon_exp.data.build import build_dataset, describe_data
 from dragon_exp.data.text import TextDataset
 from dragon_exp.workflows.configure import find_source
-from dragon_exp.workflows.spec import describe_data
 
 
 def prepare(config: Config) -> dict[str, Any]:

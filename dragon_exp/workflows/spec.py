@@ -15,8 +15,8 @@ from dragon_exp.config.layout import Layout
 from dragon_exp.config.model import DragonConfig
 from dragon_exp.config.parse import to_dict
 from dragon_exp.config.schema import Config
+from dragon_exp.data.build import describe_data
 from dragon_exp.data.contracts import Dataset
-from dragon_exp.data.text import TextDataset
 from dragon_exp.kernels.executors import choose_executor
 from dragon_exp.models.contracts import Stateful
 from dragon_exp.optim.build import muon_matrices
@@ -65,18 +65,6 @@ def describe(config: Config, layout: Layout, model: nn.Module, dataset: Dataset)
         "versions": _versions(),
         "git": _git(),
     }
-
-
-def describe_data(dataset: Dataset) -> dict[str, Any]:
-    about: dict[str, Any] = {"fingerprint": dataset.fingerprint}
-    if isinstance(dataset, TextDataset):
-        about |= {
-            "vocab_size": dataset.vocab_size,
-            "train_tokens": len(dataset.train),
-            "val_tokens": len(dataset.held_out),
-            "windows_per_epoch": dataset.windows,
-        }
-    return about
 
 
 def _state_layout(config: Config, model: nn.Module) -> dict[str, Any] | None:

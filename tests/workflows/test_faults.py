@@ -175,6 +175,7 @@ def test_a_requeued_slurm_job_continues(lab, shared_lab):
 
     def srun(*more):
         env = {"SLURM_JOB_ID": "77", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "2"}
+        env |= {"SLURM_NTASKS": "2", "SLURM_NNODES": "1", "SLURM_JOB_NAME": "dragon"}
         env |= {"SLURM_STEP_NODELIST": "127.0.0.1", "MASTER_PORT": str(free_port())}
         places = [{"SLURM_PROCID": rank, "SLURM_LOCALID": rank} for rank in "01"]
         tasks = [lab.start("parallel=ddp", *more, name="null", env=env | at) for at in places]
