@@ -8,8 +8,9 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_only
 
-from dragon_exp.callbacks.build import RunLogger, build_logger, step_callbacks, users_callbacks
+from dragon_exp.callbacks.build import build_logger, step_callbacks, users_callbacks
 from dragon_exp.callbacks.checkpoints import restore
+from dragon_exp.callbacks.copy_rows import RunLogger
 from dragon_exp.callbacks.pace import Pace
 from dragon_exp.callbacks.record import Record
 from dragon_exp.data.build import build_dataset

@@ -63,7 +63,7 @@ def test_one_rank_on_nccl_in_bf16(lab, shared_lab, layout):
         ["parallel=tensor"],
         ["parallel=tensor", "parallel.partition=contiguous", "parallel.sequence_parallel=true"],
         ["parallel=hybrid", "parallel.devices=4"],
-        *ZERO[1:],
+        ZERO[1],
     ],
     ids=" ".join,
 )

@@ -1,5 +1,8 @@
 """Users' models, data, tasks, optimizers and callbacks, through the same contracts as ours."""
 
+import shlex
+import sys
+
 import pytest
 
 import dragon_exp
@@ -87,6 +90,19 @@ def test_what_own_code_does_not_offer_is_refused(lab, overrides, message):
     with pytest.raises(UsageError, match=message):
         lab.train(*BIGRAM, *overrides)
     assert not (lab.folder / "run").exists()
+
+
+def test_the_printed_commands_work_for_own_code(lab, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (lab.folder / "pasted_model.py").write_text("from tests.own_code import Bigram")
+    own = lab.overrides("model=custom", "model._target_=pasted_model.Bigram")
+    assert main(["--config-dir", str(lab.folder), *own]) == 0
+    lines = capsys.readouterr().out.partition("Next:\n")[2].splitlines()
+    for line in lines:
+        sys.path[:] = [each for each in sys.path if each != str(lab.folder)]
+        sys.modules.pop("pasted_model", None)
+        assert main(shlex.split(line)[3:]) == 0
+    assert len(lines) == 3
 
 
 def test_a_config_dir_adds_choices(tmp_path):

@@ -7,6 +7,7 @@ from lightning.pytorch.callbacks import Checkpoint
 
 from dragon_exp.callbacks.base import StepCallback
 from dragon_exp.callbacks.checkpoints import Checkpoints
+from dragon_exp.callbacks.copy_rows import CopyRows, RunLogger
 from dragon_exp.callbacks.early_stopping import EarlyStopping
 from dragon_exp.callbacks.freezing import Freezing
 from dragon_exp.callbacks.profile import Profile
@@ -15,7 +16,7 @@ from dragon_exp.callbacks.record import Record
 from dragon_exp.callbacks.samples import Samples
 from dragon_exp.callbacks.tensorboard import TensorBoardCopy
 from dragon_exp.callbacks.throughput import Throughput
-from dragon_exp.callbacks.wandb_logger import CopyToWandb, WandbLogger
+from dragon_exp.callbacks.wandb_logger import WandbLogger
 from dragon_exp.config.fields import Custom
 from dragon_exp.config.instantiate import instantiate
 from dragon_exp.config.model import LmConfig
@@ -24,8 +25,6 @@ from dragon_exp.config.schema import Config
 from dragon_exp.data.contracts import Dataset
 from dragon_exp.errors import UsageError
 from dragon_exp.runs.folder import RunFolder
-
-RunLogger = WandbLogger | TensorBoardCopy
 
 
 def build_logger(config: Config, folder: RunFolder) -> RunLogger | None:
@@ -84,5 +83,5 @@ def step_callbacks(
         *([record, ProgressReport()] if record else []),
         Checkpoints(folder, clock.pause),
         *samplers,
-        *([CopyToWandb(logger, samplers)] if logger else []),
+        *([CopyRows(logger, samplers)] if logger else []),
     ]

@@ -14,9 +14,6 @@ from typing import Any, cast
 import yaml
 from lightning.pytorch.loggers import Logger
 
-from dragon_exp.callbacks.base import StepCallback
-from dragon_exp.callbacks.record import plain_row
-from dragon_exp.callbacks.samples import Samples
 from dragon_exp.config.parse import to_dict
 from dragon_exp.config.run import WandbConfig
 from dragon_exp.config.schema import Config
@@ -227,17 +224,3 @@ def _agents_point() -> str | None:
     chosen = yaml.safe_load(file.read_bytes()) if file.is_file() else {}
     point = {key: entry["value"] for key, entry in chosen.items() if isinstance(entry, dict)}
     return job_name(point, {}) if point else None
-
-
-class CopyToWandb(StepCallback):
-    def __init__(self, logger: WandbLogger, samplers: Sequence[Samples]) -> None:
-        self.logger, self.samplers = logger, samplers
-
-    def on_step_end(self) -> None:
-        module = self.module
-        latest = [sampler.latest for sampler in self.samplers if sampler.latest]
-        samples = [sample for sample in latest if sample["step"] == module.step]
-        if module.writes_row or samples:
-            self.logger.log_step(
-                module.step, plain_row(module) if module.writes_row else {}, samples
-            )

@@ -41,6 +41,8 @@ def _run(arguments: list[str]) -> int:
         )
     command = importlib.import_module(f"dragon_exp.cli.{name}")
     options = command.parser().parse_intermixed_args(arguments)
+    if getattr(options, "config_dir", None):  # its modules become importable
+        sys.path.append(str(Path(options.config_dir).expanduser().resolve()))
     if name == "train":
         return int(command.run(options))
     with redirect_stdout(sys.stderr if options.json else sys.stdout):

@@ -1,8 +1,6 @@
 """Options that several commands share."""
 
 import argparse
-import sys
-from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from dragon_exp.errors import UsageError
@@ -33,12 +31,6 @@ def command_parser(name: str) -> Parser:
     return parser
 
 
-def add_trust(parser: Parser) -> None:
-    parser.add_argument(
-        "--trust-code", action="store_true", help="import the classes that a stored config names"
-    )
-
-
 def add_config(parser: Parser) -> None:
     add = parser.add_argument
     add("overrides", nargs="*", metavar="KEY=VALUE", help="a group's choice, or a key's value")
@@ -54,24 +46,21 @@ def add_config(parser: Parser) -> None:
 
 
 def add_config_dir(parser: Parser) -> None:
-    summary = "a folder with your own groups and modules"
-    parser.add_argument("--config-dir", "-cd", metavar="DIR", help=summary)
-    add_trust(parser)
+    add = parser.add_argument
+    add("--config-dir", "-cd", metavar="DIR", help="a folder with your own groups and modules")
+    add("--trust-code", action="store_true", help="import the classes that a stored config names")
 
 
 def add_run(parser: Parser, device: bool = True) -> None:
     parser.add_argument("run", metavar="RUN", help="a run folder, a checkpoint or an exported file")
     if device:
         parser.add_argument("--device", choices=["auto", "cpu", "cuda", "mps"], default="auto")
-        add_trust(parser)
+        add_config_dir(parser)
 
 
 def sources_of(options: argparse.Namespace) -> "Sources":
-    """Where the configs are. The modules beside them become importable."""
     from dragon_exp.config.compose import Sources
 
-    if options.config_dir:
-        sys.path.append(str(Path(options.config_dir).expanduser().resolve()))
     names = ("config_dir", "config_path", "config_name")
     return Sources(**{name: getattr(options, name) for name in names if name in options})
 

@@ -6,7 +6,9 @@ import textwrap
 from dragon_exp.cli.closing import continuation, print_next, shown
 from dragon_exp.cli.options import COMMANDS, PROGRAM, Parser, add_config, config_of
 from dragon_exp.config.compose import SWEEPS, group_choices
+from dragon_exp.config.instantiate import custom_nodes
 from dragon_exp.config.model import TextConfig
+from dragon_exp.config.schema import Config
 from dragon_exp.errors import UsageError
 from dragon_exp.runs.console import log
 from dragon_exp.runs.folder import RunFolder, to_yaml
@@ -83,11 +85,11 @@ def run(options: argparse.Namespace) -> int:
     result = launch(config)
     launcher = find_launcher()
     if launcher is None or launcher.rank == 0:
-        _close(result, options, isinstance(config.data, TextConfig))
+        _close(result, options, config)
     return result.exit_code
 
 
-def _close(result: Result, options: argparse.Namespace, is_text: bool) -> None:
+def _close(result: Result, options: argparse.Namespace, config: Config) -> None:
     folder, last, best = RunFolder(result.dir), result.last, result.best
     for sample in read_rows(folder.samples_file):
         if sample["step"] == result.step:
@@ -101,10 +103,13 @@ def _close(result: Result, options: argparse.Namespace, is_text: bool) -> None:
             f"{best['val/loss']:.4f} best (step {best['step']})."
         )
     path = shown(result.dir)
+    own = ["--config-dir", options.config_dir] if options.config_dir else []
+    own = [*own, "--trust-code"] if any(custom_nodes(config)) else []
+    is_text = isinstance(config.data, TextConfig)
     commands = [
         *([continuation(options, path)] if result.status == "stopped" else []),
-        *([["generate", path, "--prompt", "The ", "--tokens", "300"]] if is_text else []),
-        ["eval", path],
+        *([["generate", path, "--prompt", "The ", "--tokens", "300", *own]] if is_text else []),
+        ["eval", path, *own],
         ["export", path, "--out", f"{path}/model.safetensors"],
     ]
     print_next(commands)

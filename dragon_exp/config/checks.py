@@ -164,6 +164,8 @@ def _main(config: Config) -> None:
 
 def _run(config: Config) -> None:
     trainer, name = config.trainer, config.run.name
+    if getattr(config.logger, "log_model", False) and not config.checkpoint.keep_best:
+        raise UsageError("logger.log_model needs a best checkpoint. Set checkpoint.keep_best=1.")
     if trainer.max_seconds == 0:
         raise UsageError("trainer.max_time must be above 0.")
     if name is not None and config.run.dir is None and name in ("", ".", "..", "latest"):

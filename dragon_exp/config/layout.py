@@ -76,6 +76,13 @@ def resolve_layout(config: Config, machine: Machine) -> Layout:
         raise UsageError(
             "gloo cannot send CUDA tensors down a pipeline. Use parallel.backend=nccl."
         )
+    shares_weights = getattr(parallel, "zero_stage", None) == 3 and world > 1
+    if accelerator == "cuda" and backend == "gloo" and shares_weights:
+        # It stages CUDA tensors through the host, and copies a rank's own gradient over the sum.
+        raise UsageError(
+            "DeepSpeed's ZeRO 3 sums CUDA gradients wrongly on gloo. Use parallel.backend=nccl, "
+            "parallel.zero_stage=2 or parallel=fsdp."
+        )
 
     precision: str = config.trainer.precision
     if precision == "auto":

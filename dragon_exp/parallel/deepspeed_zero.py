@@ -37,9 +37,6 @@ class ZeroStrategy(Strategy):
         options = {"stage": self._stage, "reduce_bucket_size": bucket}
         if self._stage == 3:
             options["stage3_param_persistence_threshold"] = 0
-            # With CUDA tensors on gloo, its reduce-scatter copies each rank's own gradient back
-            # over the sum. Whatever fits the bucket can take an all-reduce instead.
-            options["reduce_scatter"] = self.layout.backend == "nccl"
         self.runner = self._engine = start_engine(
             import_deepspeed(self.layout, self.ranks),
             self.objective,

@@ -34,8 +34,6 @@ def checked(config: Mapping[Any, Any] | Config) -> Config:
     """A typed, checked copy."""
     typed = parse(to_dict(config) if isinstance(config, Config) else resolve(config))
     check(typed)
-    if getattr(typed.logger, "log_model", False) and not typed.checkpoint.keep_best:
-        raise UsageError("logger.log_model needs a best checkpoint. Set checkpoint.keep_best=1.")
     for key in ("project", "entity") if agent_run() else ():
         if getattr(typed.logger, key, None) not in (None, os.environ.get(f"WANDB_{key.upper()}")):
             raise UsageError(f"`wandb agent` decides the {key}. Remove logger.{key}.")

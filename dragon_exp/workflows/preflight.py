@@ -45,7 +45,7 @@ def opened_run(
         if folder.holds_run():
             stack.enter_context(folder.writing())
             stored = folder.config()
-        _check_mode(config, folder, stored)
+        check_mode(config, folder, stored)
         config = pin(config, folder, stored)
         layout = resolve_layout(config, machine)
         config.trainer.precision = layout.precision  # type: ignore[assignment]
@@ -66,9 +66,9 @@ def opened_run(
             log.info(f"{config.run.name} has finished already.")
             yield None
             return
-        model = _check_training(config, layout, dataset)
+        model = check_training(config, layout, dataset)
         if weights and not checkpoint:
-            _check_source(config, model, weights, dataset)
+            check_source(config, model, weights, dataset)
         spec = describe(config, layout, model, dataset)
         del model  # a user's model is a real one
 
@@ -83,7 +83,7 @@ def opened_run(
         yield Job(config, layout, folder, weights, checkpoint, dataset.fingerprint, deadline)
 
 
-def _check_mode(config: Config, folder: RunFolder, stored: Config | None) -> None:
+def check_mode(config: Config, folder: RunFolder, stored: Config | None) -> None:
     folder.check_usable()
     if config.run.mode == "fresh" and stored:
         raise UsageError(
@@ -103,7 +103,7 @@ def _has_finished(config: Config, folder: RunFolder, checkpoint: Checkpoint) -> 
     return summary["stop_reason"] != "max_steps" or checkpoint.step >= config.trainer.max_steps
 
 
-def _check_training(config: Config, layout: Layout, dataset: Dataset) -> nn.Module:
+def check_training(config: Config, layout: Layout, dataset: Dataset) -> nn.Module:
     model = outline(config.model, getattr(dataset, "vocab_size", None))
     groups = Groups(config.groups, model)
     groups.check_trainable(config.trainer.max_steps)
@@ -117,7 +117,7 @@ def _check_training(config: Config, layout: Layout, dataset: Dataset) -> nn.Modu
     return model
 
 
-def _check_source(config: Config, model: nn.Module, source: Stored, dataset: Dataset) -> None:
+def check_source(config: Config, model: nn.Module, source: Stored, dataset: Dataset) -> None:
     check_weights(model, {k: v.shape for k, v in read_weights(source).items()}, source.path)
     changed = differences(result_keys(source.config), result_keys(config))
     unknown = {"model.n_layer"} if source.kind == "bdh" else set()

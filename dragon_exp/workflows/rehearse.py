@@ -28,16 +28,16 @@ def rehearse(config: Config, machine: Machine, earlier: Rehearsal | None = None)
     folder = RunFolder.of(config.run)
     stored = folder.config() if folder.holds_run() else None
     with silenced():
-        preflight._check_mode(config, folder, stored)
+        preflight.check_mode(config, folder, stored)
         config = pin(config, folder, None)
         layout = resolve_layout(config, machine)
         checkpoint = newest_whole(folder.checkpoints)
         is_needed = config.run.init_from and not (earlier or checkpoint)
         source = find_source(config) if is_needed else None
         dataset = build_dataset(config, Stored.of(checkpoint) if checkpoint else source)
-        model = preflight._check_training(config, layout, dataset)
+        model = preflight.check_training(config, layout, dataset)
         if source:
-            preflight._check_source(config, model, source, dataset)
+            preflight.check_source(config, model, source, dataset)
     if earlier:
         check_weights(model, earlier.shapes, config.run.init_from)
     shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}

@@ -115,6 +115,11 @@ def test_what_auto_becomes(overrides, machine, expected):
         (["parallel=ddp", "parallel.devices=2"], ONE_GPU, "needs as many GPUs"),
         (["parallel=fsdp", "trainer.accelerator=mps"], MAC, "does not run on MPS"),
         (["parallel=ddp", "parallel.backend=nccl"], Machine(), "needs CUDA"),
+        (
+            ["parallel=deepspeed_zero", "parallel.zero_stage=3", "parallel.backend=gloo"],
+            GPUS,
+            "wrongly on gloo",
+        ),
         (["trainer.precision=bf16"], ONE_GPU, "no bf16"),
         (["parallel=tensor"], GPUS, "parallel.partition=contiguous"),
         (["parallel=interleaved", "model.n_layer=3"], Machine(), "4 ranges"),

@@ -1,0 +1,89 @@
+"""The manual against the product. `python -m tests.test_docs` rewrites docs/keys.md."""
+
+import dataclasses
+import json
+import re
+import shlex
+import shutil
+
+import pytest
+
+from dragon_exp.cli import main
+from dragon_exp.cli.options import COMMANDS
+from dragon_exp.config.fields import keys_of
+from dragon_exp.config.optim import GroupConfig
+from dragon_exp.config.parse import hints, to_dict
+from dragon_exp.config.schema import CHOICES, Config
+from tests.support import ROOT
+
+HEADER = """# Keys
+
+Written from the schema in `dragon_exp/config/`. A preset may set other values; `--cfg job` prints
+those of a command. [Config](config.md#overrides) explains the tags.
+"""
+
+
+def table(prefix, classes):
+    owners = {}
+    for name, cls in classes.items():
+        for key, about in keys_of(cls).items():
+            default = json.dumps(to_dict(getattr(cls(), key)))
+            owners.setdefault((key, default, about.tag, about.doc), []).append(name)
+    lines = ["| Key | Default | Tag | Only for | Meaning |", "|---|---|---|---|---|"]
+    for (key, default, tag, doc), names in owners.items():
+        only = "" if len(names) == len(classes) else ", ".join(names)
+        lines.append(f"| `{prefix}{key}` | `{default}` | {tag} | {only} | {doc} |")
+    return "\n".join(lines) if owners else "No keys."
+
+
+def keys_page():
+    parts = [HEADER, table("", {"": Config}) + "\n"]
+    for name, hint in hints(Config).items():
+        classes = {"": GroupConfig} if name == "groups" else CHOICES.get(name, {"": hint})
+        if all(map(dataclasses.is_dataclass, classes.values())):
+            prefix = f"{name}.NAME." if name in ("groups", "callbacks") else f"{name}."
+            parts.append(f"## {name}\n\n{table(prefix, classes)}\n")
+    return "\n".join(parts)
+
+
+def blocks(page, language):
+    text = (ROOT / page).read_text(encoding="utf-8")
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
+
+
+def test_the_keys_page_is_current():
+    assert (ROOT / "docs" / "keys.md").read_text(encoding="utf-8") == keys_page()
+
+
+def test_the_manuals_commands_run_at_a_tiny_size(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(ROOT / "docs", "docs")
+    shutil.copy(ROOT / "README.md", ".")
+    pages = [
+        "README.md",
+        *(f"docs/{name}.md" for name in ("config", "freezing", "runs", "parallel")),
+    ]
+    lines = [line for page in pages for block in blocks(page, "sh") for line in block.splitlines()]
+    commands = [shlex.split(line, comments=True)[3:] for line in lines if line.startswith("python")]
+    assert len(commands) > 15
+    for words in (words for words in commands if words != ["--help"]):
+        tiny = [] if words[0] in COMMANDS else ["debug=smoke", "trainer.accelerator=cpu"]
+        assert main([*words, *tiny]) == 0, words
+
+
+def test_the_training_program_example_runs(capsys):
+    [example] = blocks("docs/performance.md", "python")
+    exec(example, {})
+    assert "'replay_count': 10" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *ROOT.glob("docs/*.md")], ids=lambda p: p.name
+)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text(encoding="utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+if __name__ == "__main__":
+    (ROOT / "docs" / "keys.md").write_text(keys_page(), encoding="utf-8")
