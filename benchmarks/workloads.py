@@ -32,7 +32,7 @@ TRAINING = {
     "long": LONG,
     "small": SMALL,
     "small-100": replace(SMALL, windows=10, window=100),  # as often as the authors' script logs
-    "cpu": Workload(2, 64, 1024, 0.0, batch_size=16, seq_len=64, device="cpu", windows=10),
+    "cpu": Workload(2, 64, 1024, 0.0, batch_size=16, seq_len=64, device="cpu", windows=30),
 }
 # The same number of tokens a step, in short rows and in one long one.
 LENGTHS = [replace(LONG, batch_size=32768 // t, seq_len=t, windows=2) for t in (4096, 32768)]

@@ -38,7 +38,7 @@ def environment(tmp_path_factory):
     if sys.platform == "linux" and not torch.cuda.is_available():
         # Saves each DeepSpeed case the import, which also fixes its accelerator.
         os.environ["DS_ACCELERATOR"] = "cpu"
-        processes.PRELOAD.append("deepspeed")
+        processes.PRELOAD.append("dragon_exp.parallel.deepspeed_preload")
 
 
 @pytest.fixture

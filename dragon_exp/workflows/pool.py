@@ -69,10 +69,7 @@ class Pool:
         layouts = [resolve_layout(config, machine) for config in configs]
         if has_deepspeed and not machine.gpus:  # beside a GPU its import may start CUDA too early
             os.environ.setdefault("DS_ACCELERATOR", "cpu")
-            processes.PRELOAD.append("deepspeed")
-            if any(layout.name == "deepspeed_zero" for layout in layouts):
-                # ZeRO imports it late, and with it torch's compiler. If it moves, it is skipped.
-                processes.PRELOAD.append("deepspeed.runtime.zero.muon.muon_optimizer")
+            processes.PRELOAD.append("dragon_exp.parallel.deepspeed_preload")
         processes.start_server()
         on_gpus = any(layout.accelerator == "cuda" for layout in layouts)
         jobs = self._wanted
