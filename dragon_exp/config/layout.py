@@ -15,6 +15,10 @@ class Machine:
     mps: bool = False
     launched: int | None = None  # processes a node, when torchrun or srun started them
 
+    @property
+    def accelerator(self) -> str:
+        return "cuda" if self.gpus else "mps" if self.mps else "cpu"
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -121,7 +125,7 @@ def _fewest_ranks(parallel: kinds.ParallelConfig) -> int:
 
 def _accelerator(config: Config, machine: Machine) -> tuple[str, str | None]:
     parallel, asked = config.parallel, config.trainer.accelerator
-    found = "cuda" if machine.gpus else "mps" if machine.mps else "cpu"
+    found = machine.accelerator
     if asked not in ("auto", "cpu", found):
         raise UsageError(
             f"trainer.accelerator={asked}, but torch finds no such device. Use auto or cpu."

@@ -79,7 +79,7 @@ class Trained:
 def open_trained(stored: Stored, device: str, trust_code: bool) -> Trained:
     """In the run's precision on a GPU that has it, and otherwise in fp32."""
     config, machine = copy.deepcopy(stored.config), this_machine()
-    found = "cuda" if machine.gpus else "mps" if machine.mps else "cpu"
+    found = machine.accelerator
     target = torch.device(found if device == "auto" else device)
     if target.type not in ("cpu", found):
         raise UsageError(f"torch finds no {device} device. Use cpu.")
