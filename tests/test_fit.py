@@ -49,6 +49,22 @@ def test_a_run_equals_a_plain_loop(lab, by_value):
     assert run.series("train/lr/lm_head")[12] == 5e-3
 
 
+@pytest.mark.parametrize(
+    ("base", "change"),
+    [
+        ("optimizer=muon", "optimizer.eps=0.1"),
+        ("optimizer=muon", "optimizer.momentum=0.5"),
+        ("optimizer=muon", "optimizer.adjust_lr=original"),
+        ("optimizer=muon", "optimizer.weight_decay_final=5"),
+        ("model.decay=alibi", "model.decay_slopes=[1,2]"),
+    ],
+)
+def test_a_key_reaches_the_run(lab, shared_lab, base, change):
+    brief = [base, "trainer.max_steps=3"]
+    before = shared_lab.reference(*brief).series("val/loss")[3]
+    assert lab.train(*brief, change).series("val/loss")[3] != pytest.approx(before, rel=1e-5)
+
+
 def test_reporting_does_not_change_the_result(lab, shared_lab):
     run = lab.train(
         "trainer.log_every=5",

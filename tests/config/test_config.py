@@ -97,6 +97,12 @@ GPUS, ONE_GPU, MAC = Machine(gpus=8, bf16=True), Machine(gpus=1), Machine(mps=Tr
         (["parallel=fsdp"], MAC, {"world": 2, "accelerator": "cpu"}),
         (["parallel=gpipe"], ONE_GPU, {"world": 2, "accelerator": "cpu", "micro_batch_size": 4}),
         (["parallel=hybrid"], GPUS, {"tensor": 2, "data": 4}),
+        (["parallel=hybrid", "parallel.tensor_size=4"], GPUS, {"tensor": 4, "data": 2}),
+        (
+            ["parallel=interleaved", "parallel.virtual_stages=3", "model.n_layer=6"],
+            GPUS,
+            {"virtual": 3},
+        ),
         (["parallel=hsdp", "parallel.num_nodes=2"], GPUS, {"world": 16, "shard": 8}),
         (["parallel=hsdp", "parallel.shard_size=4"], GPUS, {"shard": 4}),
         (["parallel=ddp", "parallel.devices=2", "parallel.backend=gloo"], ONE_GPU, {"world": 2}),
