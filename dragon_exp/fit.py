@@ -8,6 +8,7 @@ from functools import partial
 import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.utilities import rank_zero_only
+from torch import nn
 
 from dragon_exp import collector
 from dragon_exp.callbacks.build import build_logger, step_callbacks, users_callbacks
@@ -19,7 +20,7 @@ from dragon_exp.data.build import build_dataset
 from dragon_exp.data.contracts import Dataset
 from dragon_exp.errors import RunError
 from dragon_exp.lightning_internals import leave_signals_alone, pass_only_the_batch
-from dragon_exp.models.build import start_model
+from dragon_exp.models.build import Values, start_model
 from dragon_exp.models.contracts import Keyed
 from dragon_exp.models.dragon import Dragon
 from dragon_exp.optim.groups import Groups
@@ -83,11 +84,17 @@ def _fit(job: Job, ranks: Ranks, signals: Signals, logger: RunLogger | None) -> 
 
 
 def assemble(dataset: Dataset, source: Stored | None, strategy: Strategy) -> Batches:
-    """Give a strategy a new model and task. Probes of memory, and plans, get theirs likewise."""
-    config, layout = strategy.config, strategy.layout
+    """Give a strategy a new model and task. Probes of memory get theirs likewise."""
+    config, vocab_size = strategy.config, getattr(dataset, "vocab_size", None)
     stored = read_weights(source, config.model) if source else None
-    vocab_size, path = getattr(dataset, "vocab_size", None), source and source.path
-    model, values = start_model(config.model, vocab_size, config.seed, stored, path)
+    return equip(strategy, dataset, *start_model(config.model, vocab_size, config.seed, stored))
+
+
+def equip(
+    strategy: Strategy, dataset: Dataset, model: nn.Module, values: Values | None = None
+) -> Batches:
+    """Give a strategy this model, and a new task. `values` are for a model on meta."""
+    config, layout = strategy.config, strategy.layout
     if isinstance(model, Dragon):
         model.lean = config.memory.lean
     groups, task = Groups(config.groups, model.train()), build_task(config, dataset)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cache, partial
-from typing import cast
+from typing import NamedTuple, cast
 
 import hydra.utils
 import torch
@@ -22,6 +22,21 @@ from dragon_exp.models.vision import DragonVision
 from dragon_exp.seeds import derive_seed, seed_generators
 
 Values = Callable[[str], Tensor]  # a whole parameter on the CPU, by its name
+
+
+class Weights(NamedTuple):
+    """A stored state dict, whose tensors need not be in memory."""
+
+    source: object  # for messages
+    shapes: Mapping[str, torch.Size]
+    read: Values
+
+    @classmethod
+    def of(cls, source: object, tensors: Mapping[str, Tensor]) -> "Weights":
+        return cls(source, {name: x.shape for name, x in tensors.items()}, tensors.__getitem__)
+
+    def read_all(self) -> dict[str, Tensor]:
+        return {name: self.read(name) for name in self.shapes}
 
 
 def construct(config: Node, vocab_size: int | None, seed: int = 0) -> nn.Module:
@@ -72,13 +87,9 @@ def _initial_value(model: Initialized, seed: int, name: str) -> Tensor:
 
 
 def start_model(
-    config: Node,
-    vocab_size: int | None,
-    seed: int,
-    stored: Mapping[str, Tensor] | None = None,
-    source: object = None,
+    config: Node, vocab_size: int | None, seed: int, stored: Weights | None = None
 ) -> tuple[nn.Module, Values | None]:
-    """A run's model, new or with the weights `stored` at `source`.
+    """A run's model, new or with the `stored` weights.
 
     If it can be, it is left on meta, with a function that gives its parameters one at a time.
     """
@@ -86,13 +97,13 @@ def start_model(
     if model is None or not isinstance(model, Initialized) or _has_other_meta_tensors(model):
         model = build_model(config, vocab_size, seed)
         if stored is not None:
-            load_weights(model, stored, source)
+            load_weights(model, stored)
         return model, None
-    values = _initial_values(config, vocab_size, seed) if stored is None else stored.__getitem__
+    values = _initial_values(config, vocab_size, seed) if stored is None else stored.read
     if stored is not None:
-        check_weights(model, {name: tensor.shape for name, tensor in stored.items()}, source)
-        rest = stored.keys() - dict(model.named_parameters(remove_duplicate=False)).keys()
-        model.load_state_dict({name: stored[name] for name in rest}, strict=False)
+        check_weights(model, stored.shapes, stored.source)
+        rest = stored.shapes.keys() - dict(model.named_parameters(remove_duplicate=False)).keys()
+        model.load_state_dict({name: stored.read(name) for name in rest}, strict=False)
     for name, parameter in model.named_parameters():
         if not parameter.is_meta:  # the constructor named a device for it
             parameter.data.copy_(values(name))
@@ -132,7 +143,6 @@ def check_weights(model: nn.Module, shapes: Mapping[str, torch.Size], source: ob
             )
 
 
-def load_weights(model: nn.Module, weights: Mapping[str, Tensor], source: object) -> None:
-    weights = dict(weights)  # each is read once
-    check_weights(model, {name: tensor.shape for name, tensor in weights.items()}, source)
-    model.load_state_dict(weights)
+def load_weights(model: nn.Module, stored: Weights) -> None:
+    check_weights(model, stored.shapes, stored.source)
+    model.load_state_dict(stored.read_all())

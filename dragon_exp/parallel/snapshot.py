@@ -67,7 +67,7 @@ def gather_weights(strategy: Strategy) -> dict[str, Tensor]:
 
 def load_optimizer(strategy: Strategy, reader: Reader) -> None:
     """Each rank reads a whole tensor at a time, and keeps its part."""
-    for path in reader.keys("optimizer"):
+    for path in reader.shapes("optimizer"):
         name, _, key = path.rpartition("/")
         if name not in strategy.parameters:
             continue

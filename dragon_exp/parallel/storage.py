@@ -6,8 +6,8 @@ A key is `part/name`, where the part is `model`, `optimizer` or `extra`.
 import io
 import pickle
 import warnings
-from collections.abc import Iterator, Mapping
-from functools import cached_property
+from collections.abc import Mapping
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from torch import Tensor
 from dragon_exp.config.fields import Node
 from dragon_exp.errors import UsageError
 from dragon_exp.models.bdh import read_state_dict
+from dragon_exp.models.build import Weights
 from dragon_exp.models.packing import unpack_weights
 from dragon_exp.runs.stored import Stored
 
@@ -58,13 +59,16 @@ class Reader:
         self.folder = folder
         self.shards = _ShardReader(folder) if (folder / _METADATA).exists() else None
 
-    def keys(self, part: str) -> list[str]:
+    def shapes(self, part: str) -> dict[str, torch.Size]:
+        """By each tensor's name. It reads no tensor."""
         if self.shards:
-            return _names(self.shards.metadata.state_dict_metadata, part)
+            index: Any = self.shards.metadata.state_dict_metadata
+            return {name: index[f"{part}/{name}"].size for name in _names(index, part)}
         if not (self.folder / f"{part}.safetensors").exists():
-            return []
+            return {}
         with safe_open(self.folder / f"{part}.safetensors", "pt") as file:
-            return list(file.keys())
+            names = file.keys()
+            return {name: torch.Size(file.get_slice(name).get_shape()) for name in names}
 
     def read(self, part: str, name: str) -> Tensor:
         if not self.shards:
@@ -76,34 +80,18 @@ class Reader:
         return tensor
 
     def read_all(self, part: str) -> dict[str, Tensor]:
-        return {name: self.read(part, name) for name in self.keys(part)}
+        return {name: self.read(part, name) for name in self.shapes(part)}
 
 
-class _Part(Mapping[str, Tensor]):
-    """Reads a tensor each time that it is asked for, and keeps none."""
-
-    def __init__(self, reader: Reader, part: str) -> None:
-        self.reader, self.part, self.names = reader, part, reader.keys(part)
-
-    def __getitem__(self, name: str) -> Tensor:
-        if name not in self.names:
-            raise KeyError(name)
-        return self.reader.read(self.part, name)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.names)
-
-    def __len__(self) -> int:
-        return len(self.names)
-
-
-def read_weights(stored: Stored, into: Node | None = None) -> Mapping[str, Tensor]:
+def read_weights(stored: Stored, into: Node | None = None) -> Weights:
     """The state dict, unpacked for the model `into`, which by default is the stored one."""
+    path = stored.path
     if stored.kind == "checkpoint":
-        return _Part(Reader(stored.path), "model")
+        reader = Reader(path)
+        return Weights(path, reader.shapes("model"), partial(reader.read, "model"))
     if stored.kind == "bdh":
-        return read_state_dict(stored.path)
-    return unpack_weights(stored.config.model, load_file(stored.path), stored.path, into)
+        return Weights.of(path, read_state_dict(path))
+    return Weights.of(path, unpack_weights(stored.config.model, load_file(path), path, into))
 
 
 def _names(keys: Mapping[str, Any], part: str) -> list[str]:

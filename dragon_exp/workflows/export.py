@@ -19,7 +19,7 @@ from dragon_exp.runs.stored import EXPORT_FORMAT, EXPORT_KEY, Stored
 def export(stored: Stored, out: Path, kind: str, overwrite: bool) -> dict[str, Any]:
     if out.is_dir() or (out.exists() and not overwrite):
         raise UsageError(f"{out} exists. Name a new file, or replace a file with --force.")
-    model, weights = stored.config.model, dict(read_weights(stored))
+    model, weights = stored.config.model, read_weights(stored).read_all()
     report: dict[str, Any] = {"path": str(out), "format": kind, "step": stored.step}
     if kind == "bdh":
         weights, report["bdh_config"] = to_state_dict(model, weights)

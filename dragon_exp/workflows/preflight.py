@@ -126,7 +126,7 @@ def check_training(config: Config, layout: Layout, dataset: Dataset) -> nn.Modul
 
 
 def check_source(config: Config, model: nn.Module, source: Stored, dataset: Dataset) -> None:
-    check_weights(model, {k: v.shape for k, v in read_weights(source).items()}, source.path)
+    check_weights(model, read_weights(source).shapes, source.path)
     changed = differences(result_keys(source.config), result_keys(config))
     unknown = {"model.n_layer"} if source.kind == "bdh" else set()
     lines = [

@@ -102,7 +102,7 @@ def open_trained(stored: Stored, device: str, trust_code: bool) -> Trained:
         config.model.executor = "auto"  # the run's choice may have been for another device
     with torch.random.fork_rng(devices=[]):
         model = construct(config.model, stored.vocab_size)
-    load_weights(model, read_weights(stored), stored.path)
+    load_weights(model, read_weights(stored))
     precision = config.trainer.precision if machine.bf16 and target.type == "cuda" else "fp32"
     is_text = isinstance(config.data, TextConfig | ExamplesConfig)
     tokenizer = restore_tokenizer(stored.tokenizer) if is_text else None

@@ -12,7 +12,7 @@ import dragon_exp
 from dragon_exp import RunError, UsageError
 from dragon_exp.config.fields import Custom
 from dragon_exp.config.model import DragonConfig, GptConfig
-from dragon_exp.models.build import build_model, start_model
+from dragon_exp.models.build import Weights, build_model, start_model
 from dragon_exp.parallel.autotune import largest_fitting
 from dragon_exp.runs.folder import RunFolder
 from dragon_exp.runtime.devices import this_machine
@@ -232,7 +232,7 @@ def seeded(style):
 def test_deferred_weights_are_those_of_a_whole_model(config, on_meta):
     whole = build_model(config, 50, 3).state_dict()
     stored = {name: tensor + 1 for name, tensor in whole.items()}
-    for given_weights, expected in ((None, whole), (stored, stored)):
+    for given_weights, expected in ((None, whole), (Weights.of("a file", stored), stored)):
         model, values = start_model(config, 50, 3, given_weights)
         assert (values is not None) == on_meta == any(p.is_meta for p in model.parameters())
         for name, tensor in (*model.named_parameters(), *model.named_buffers()):
