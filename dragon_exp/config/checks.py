@@ -43,7 +43,11 @@ def _model(config: Config) -> None:
 
 def check_data(config: Config) -> None:
     data = config.data
-    if not isinstance(data, TextConfig | gdpo.PromptsConfig):
+    if not isinstance(data, TextConfig | gdpo.PromptsConfig | distill.ImagesConfig):
+        return
+    if data.val_path is not None and data.val_fraction != type(data)().val_fraction:
+        raise UsageError("data.val_fraction has no effect beside data.val_path. Set only one.")
+    if isinstance(data, distill.ImagesConfig):
         return
     try:
         io.TextIOWrapper(io.BytesIO(), data.encoding)
@@ -51,8 +55,6 @@ def check_data(config: Config) -> None:
         raise UsageError(
             f"data.encoding={data.encoding} is not a text encoding. Try utf-8, cp1252 or utf-16."
         ) from None
-    if data.val_path is not None and data.val_fraction != TextConfig().val_fraction:
-        raise UsageError("data.val_fraction has no effect beside data.val_path. Set only one.")
     if not isinstance(data, TextConfig):
         return
     if data.url is not None and not re.fullmatch("[0-9a-f]{64}", data.sha256 or ""):

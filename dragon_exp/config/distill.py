@@ -98,8 +98,6 @@ def check(config: "Config") -> None:
         raise UsageError("task=distill needs data=images. Name your own images with data.path.")
     if not task.teacher.strip():
         raise UsageError(f"task.teacher is empty. Give {', '.join(TEACHERS)}, a name or a folder.")
-    if data.val_path is not None and data.val_fraction != ImagesConfig().val_fraction:
-        raise UsageError("data.val_fraction has no effect beside data.val_path. Set only one.")
     if task.features == "live" and task.cache_max_gb != DistillConfig().cache_max_gb:
         raise UsageError("task.cache_max_gb has no effect with task.features=live. Remove it.")
     if isinstance(config.parallel, TensorConfig) and isinstance(model, VisionConfig):

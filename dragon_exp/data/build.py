@@ -12,7 +12,7 @@ from dragon_exp.config.schema import Config
 from dragon_exp.config.stream import stream_of
 from dragon_exp.data.contracts import Dataset
 from dragon_exp.data.examples import ExampleDataset
-from dragon_exp.data.images import ImageDataset
+from dragon_exp.data.images import ImageDataset, summarize_images
 from dragon_exp.data.mapped import MappedDataset
 from dragon_exp.data.prompted import prompted_dataset
 from dragon_exp.data.text import TextDataset
@@ -65,3 +65,13 @@ def describe_data(dataset: Dataset) -> dict[str, Any]:
     if isinstance(dataset, ExampleDataset | ImageDataset):
         about |= dataset.describe()
     return about
+
+
+def summarize_data(about: dict[str, Any]) -> str | None:
+    """What `describe_data` gave, in a line. None for a user's own data."""
+    if "train_tokens" in about:
+        return "{train_tokens:,} tokens to train on, {val_tokens:,} to validate on".format(**about)
+    if "train_prompts" in about:
+        trained = "Generated" if about["train_prompts"] is None else f"{about['train_prompts']:,}"
+        return f"{trained} prompts to train on, {about['val_prompts']:,} to validate on"
+    return summarize_images(about) if "train_crops" in about else None

@@ -15,15 +15,14 @@ from numpy.typing import NDArray
 from dragon_exp.config.model import TextConfig
 from dragon_exp.data.documents import Piece, kind_of, opened, read_pieces, read_split
 from dragon_exp.data.huggingface import local_folder
-from dragon_exp.data.sources import cache_folder, find_files, sha256
+from dragon_exp.data.sources import cache_folder, content_hash, find_files, sha256
 from dragon_exp.data.tokenizers import Tokenizer
 from dragon_exp.errors import UsageError
 from dragon_exp.runs.console import log
-from dragon_exp.runs.files import read_json, sync, write_json, write_text
+from dragon_exp.runs.files import read_json, sync, write_json
 
 CACHE_FORMAT = 1
 _BATCH = 2**20  # characters tokenized at once
-_LARGE = 2**26  # bytes, from which a file's hash is worth remembering
 _LLM_C_MAGIC = (20240520).to_bytes(4, "little")  # starts the 1 KiB header of llm.c's shards
 
 Block = tuple[NDArray[Any], NDArray[np.bool_] | None]  # tokens, and which of them are learned
@@ -47,7 +46,7 @@ class Corpus:
 
 def open_corpus(files: Sequence[Path], config: TextConfig, tokenizer: Tokenizer) -> Corpus:
     def contents(cache: Path) -> Any:
-        return [(kind_of(file), _content_hash(file, cache)) for file in files]
+        return [(kind_of(file), content_hash(file, cache)) for file in files]
 
     return _cached(contents, _file_blocks(files, config, tokenizer), config, tokenizer)
 
@@ -61,7 +60,7 @@ def open_split(split: str, config: TextConfig, tokenizer: Tokenizer) -> Corpus:
         if folder is not None:  # the files' names decide their splits
             files = find_files(str(folder), "data.dataset")
             files = [file for file in files if not file.is_relative_to(cache.resolve() / "tokens")]
-            source = {str(f.relative_to(folder)): _content_hash(f, cache) for f in files}
+            source = {str(f.relative_to(folder)): content_hash(f, cache) for f in files}
         return [source, config.dataset_config, split, config.dataset_max_rows]
 
     def blocks() -> Iterator[Block]:
@@ -113,21 +112,6 @@ def _key(contents: Any, config: TextConfig, tokenizer: Tokenizer) -> str:
     fields = [config.text_field, config.prompt_field, config.completion_field]
     recipe = [CACHE_FORMAT, config.encoding, config.separator, fields, tokenizer.definition]
     return hashlib.sha256(json.dumps([recipe, contents]).encode()).hexdigest()[:32]
-
-
-def _content_hash(file: Path, cache: Path) -> str:
-    try:
-        stat = file.stat()
-        identity = (str(file.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-        note = cache / "tokens" / f"{hashlib.sha256(repr(identity).encode()).hexdigest()}.sha256"
-        if note.is_file():
-            return note.read_text()
-        digest = sha256(file)
-    except OSError as error:
-        raise UsageError(f"Cannot read {file}: {error.strerror}.") from None
-    if stat.st_size >= _LARGE:
-        write_text(note, digest)
-    return digest
 
 
 def _build(folder: Path, blocks: Iterator[Block], tokenizer: Tokenizer) -> None:

@@ -46,11 +46,6 @@ class ExampleDataset:
         self.tokenizer, self.vocab_size = examples.tokenizer, examples.tokenizer.vocab_size
         self.fingerprint, self.validation_rows = examples.fingerprint, examples.validation_rows
 
-    def summary(self) -> str:
-        count = self.examples.train_rows
-        trained = "Generated" if count is None else f"{count:,}"
-        return f"{trained} prompts to train on, {self.validation_rows:,} to validate on"
-
     def describe(self) -> dict[str, Any]:
         examples = self.examples
         return {

@@ -66,11 +66,12 @@ class ImageDataset:
                 "copies count once. Give more, or change data.val_fraction or data.val_path."
             )
         self.teacher = teacher = Teacher(task.teacher)
+        self.teacher_digest = teacher.digest(cache)
         patches = _grid(data, teacher) ** 2
         self.training_rows = -(-data.crops // len(self.train)) * len(self.train)
         most = max(1, data.val_max_tokens // patches)
         self.validation_rows = min(HELD_OUT_CROPS * len(self.held_out), most)
-        self.fingerprint = _digest(self.train, self.held_out, teacher.digest)
+        self.fingerprint = _digest(self.train, self.held_out, self.teacher_digest)
 
         rows = self.training_rows + self.validation_rows
         self.feature_bytes = rows * (1 + patches) * teacher.width * 4
@@ -83,7 +84,7 @@ class ImageDataset:
                     "data.crops, or set task.features=live."
                 )
             recipe = (CROPS_FORMAT, data.image_size, data.min_area, data.augment)
-            key = _digest(teacher.digest, self.train, recipe, metadata.version("pillow"))
+            key = _digest(self.teacher_digest, self.train, recipe, metadata.version("pillow"))
             self.cache = FeatureCache(cache / "features" / key, (1 + patches, teacher.width))
         # Each keeps about 256 MB. The smallest crop is enlarged only if its file is too small.
         self._side = math.ceil(data.image_size / math.sqrt(data.min_area))
@@ -144,7 +145,7 @@ class ImageDataset:
             "val_images": len(self.held_out),
             "train_crops": self.training_rows,
             "val_crops": self.validation_rows,
-            "teacher": self.teacher.digest,
+            "teacher": self.teacher_digest,
             "feature_bytes": self.feature_bytes,
             "feature_cache": str(self.cache.folder) if self.cache else None,
         }

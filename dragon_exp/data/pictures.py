@@ -1,12 +1,10 @@
 """Image files: which there are, how each is read, and its crops."""
 
-import hashlib
 import importlib.util
 import math
 import random
 import warnings
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,10 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dragon_exp.config.distill import require_extra
-from dragon_exp.data.sources import find_files, sha256
+from dragon_exp.data.sources import find_files, remembered, sha256
 from dragon_exp.errors import UsageError
 from dragon_exp.runs.console import log
-from dragon_exp.runs.files import read_json, write_json
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -30,25 +27,10 @@ PHOTOGRAPHS = (
 )
 # Pillow knows more, and hands some of them to other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF")
-_READABLE = {
-    "jpg",
-    "jpeg",
-    "jfif",
-    "png",
-    "webp",
-    "tif",
-    "tiff",
-    "bmp",
-    "gif",
-    "ppm",
-    "pgm",
-    "avif",
-}
-_SUFFIXES = _READABLE | {
-    "heic",
-    "heif",
-    "jxl",
-}  # photographs too, so an error beats leaving them out
+_READABLE = (
+    *("avif", "bmp", "gif", "jfif", "jpeg", "jpg", "pgm", "png", "ppm", "tif", "tiff", "webp"),
+)
+_SUFFIXES = (*_READABLE, "heic", "heif", "jxl")  # photographs too, so an error beats leaving out
 _NAMED = 5  # unreadable files in a message
 
 
@@ -62,20 +44,15 @@ def find_pictures(pattern: str | None, key: str, cache: Path) -> dict[str, Path]
         files = find_files(pattern, key)
     pictures = [file for file in files if file.suffix[1:].lower() in _SUFFIXES]
     if not pictures:
-        kinds = ", ".join(sorted(_READABLE))
+        kinds = ", ".join(_READABLE)
         raise UsageError(f"{key}={pattern} has no images. Their names must end in one of {kinds}.")
-    # The files are checked once, and not again by each rank and each launch.
-    stats = [(str(f.resolve()), s.st_size, s.st_mtime_ns) for f in pictures for s in [f.stat()]]
-    note = cache / "images" / f"{hashlib.sha256(repr(stats).encode()).hexdigest()[:32]}.json"
-    try:
-        digests = read_json(note)
-    except (OSError, ValueError):
+
+    def check() -> list[str]:
         if others := sorted({*files} - {*pictures}):
             log.info(f"Not named as images, so left out: {others[0]} ({len(others):,} in all)")
-        digests = _check(pictures)
-        with suppress(OSError):
-            note.parent.mkdir(parents=True, exist_ok=True)
-            write_json(note, digests)
+        return _check(pictures)
+
+    digests = remembered("images", pictures, cache, check)
     return dict(sorted(zip(digests, pictures, strict=True)))
 
 

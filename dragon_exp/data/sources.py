@@ -1,4 +1,4 @@
-"""Which files a corpus is made of."""
+"""Which files a dataset is made of, and whether they have changed."""
 
 import glob
 import hashlib
@@ -6,7 +6,10 @@ import http.client
 import shutil
 import sysconfig
 import urllib.request
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
+from typing import TypeVar
 from urllib.parse import urlsplit
 
 import platformdirs
@@ -15,7 +18,10 @@ from dragon_exp.config.distill import ImagesConfig
 from dragon_exp.config.model import TextConfig
 from dragon_exp.errors import UsageError
 from dragon_exp.runs.console import log
-from dragon_exp.runs.files import replacing
+from dragon_exp.runs.files import read_json, replacing, write_json
+
+T = TypeVar("T")
+_LARGE = 2**26  # bytes, from which a file's hash is worth remembering
 
 
 def cache_folder(config: TextConfig | ImagesConfig) -> Path:
@@ -67,6 +73,30 @@ def _glob(root: Path, pattern: str) -> list[Path]:
 def sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def content_hash(file: Path, cache: Path) -> str:
+    """`sha256`, which for a large file is worked out once."""
+    try:
+        if file.stat().st_size < _LARGE:
+            return sha256(file)
+        return remembered("sha256", [file], cache, lambda: sha256(file))
+    except OSError as error:
+        raise UsageError(f"Cannot read {file}: {error.strerror}.") from None
+
+
+def remembered(question: str, files: Sequence[Path], cache: Path, answer: Callable[[], T]) -> T:
+    """An answer about some files, as JSON. Later ranks and launches reuse it, until one changes."""
+    stats = [(str(file.resolve()), file.stat()) for file in files]
+    identity = [question, *((name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats)]
+    note = cache / "notes" / f"{hashlib.sha256(repr(identity).encode()).hexdigest()[:32]}.json"
+    with suppress(OSError, ValueError):
+        return read_json(note)
+    found = answer()
+    with suppress(OSError):
+        note.parent.mkdir(parents=True, exist_ok=True)
+        write_json(note, found)
+    return found
 
 
 def _download(config: TextConfig) -> Path:

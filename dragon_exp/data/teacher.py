@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from dragon_exp.config.distill import TEACHERS, require_extra
-from dragon_exp.data.sources import sha256
+from dragon_exp.data.sources import content_hash, remembered
 from dragon_exp.errors import UsageError, suggest
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's, which DINOv2 was trained on
@@ -50,11 +50,16 @@ class Teacher(nn.Module):
             raise self._refusal(error) from None
         self.architecture = {key: stored[key] for key in _ARCHITECTURE if key in stored}
 
-    @cached_property
-    def digest(self) -> str:
+    def digest(self, cache: Path) -> str:
         """Of its architecture and its weights' files, wherever they are."""
-        parts = [self.architecture, *map(sha256, self._weights)]
+        parts = [self.architecture, *(content_hash(file, cache) for file in self._weights)]
         return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+
+    def check(self, cache: Path) -> None:
+        """Refuse weights that do not load. Only the first launch with them takes the time."""
+        remembered(
+            f"loads as {self.architecture}", self._weights, cache, lambda: bool(self._load())
+        )
 
     @torch.no_grad()
     def forward(self, pixels: Tensor) -> Tensor:
@@ -67,6 +72,9 @@ class Teacher(nn.Module):
     @cached_property
     def _network(self) -> Any:
         """A cached property is no submodule, so no state dict has these weights."""
+        return self._load().to(self.place.device)
+
+    def _load(self) -> Any:
         from transformers import Dinov2Config, Dinov2Model
         from transformers.utils import logging
 
@@ -85,7 +93,7 @@ class Teacher(nn.Module):
         network, report = loaded
         if missing := sorted(report["missing_keys"]):  # which transformers fills at random
             raise self._refusal(f"its weights lack {missing[0]}")
-        return network.requires_grad_(False).eval().to(self.place.device)
+        return network.requires_grad_(False).eval()
 
     @cached_property
     def _weights(self) -> list[Path]:

@@ -199,7 +199,7 @@ class _Rig:
         Then a validation pass, which cannot use the memory that a recorded step keeps.
         """
         task, device, program = strategy.objective.task, self.ranks.device, None
-        stepper = Stepper(self.config, task)
+        stepper = Stepper(self.config, strategy.objective)
         # Two passes take as much as many, unless the task or the layout keeps something of each.
         is_whole = isinstance(task, Preparing | Committing) or self.layout.stages > 1
 

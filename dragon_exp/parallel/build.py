@@ -39,20 +39,22 @@ def build_strategy(config: Config, layout: Layout, ranks: Ranks) -> Strategy:
     return _STRATEGIES[layout.name](config, layout, ranks)
 
 
-def has_deepspeed() -> bool:
-    return importlib.util.find_spec("deepspeed") is not None
+def check_installed(layout: Layout) -> None:
+    if layout.name.startswith("deepspeed") and importlib.util.find_spec("deepspeed") is None:
+        raise UsageError(
+            f"parallel={layout.name} needs DeepSpeed, which is not installed. "
+            "Use parallel=fsdp or ddp."
+        )
 
 
 def check_support(config: Config, layout: Layout, model: nn.Module, task: Task) -> None:
-    """Refuse a layout that this machine, model or task does not offer enough for."""
+    """Refuse a layout that this model or task does not offer enough for."""
     parallel = config.parallel
 
     def require(holds: object, need: str) -> None:
         if not holds:
             raise UsageError(f"parallel={layout.name} needs {need}. Use parallel=fsdp or ddp.")
 
-    if layout.name.startswith("deepspeed"):
-        require(has_deepspeed(), "DeepSpeed, which is not installed")
     if isinstance(parallel, kinds.PipelineConfig):
         count = layout.stages * layout.virtual
         layers = len(model.stages()) - 2 if isinstance(model, Staged) else 0

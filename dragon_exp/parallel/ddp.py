@@ -1,5 +1,6 @@
 """Every rank holds the model, and torch's DDP averages the gradients."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, cast
 
@@ -12,6 +13,8 @@ from dragon_exp.parallel.base import Strategy
 
 
 class DdpStrategy(Strategy):
+    wrapper: Callable[..., Any] = DistributedDataParallel
+
     def data_group(self) -> Any:
         return None
 
@@ -22,7 +25,7 @@ class DdpStrategy(Strategy):
         # DDP waits for every gradient, unless told to search each pass's graph.
         may_skip = isinstance(config.model, Custom) or isinstance(config.task, Custom)
         may_skip |= any(g.freezes and not g.always_frozen for g in config.groups.values())
-        self.runner = self._ddp = DistributedDataParallel(
+        self.runner = self._ddp = self.wrapper(
             self.objective,
             process_group=self.data_group(),
             bucket_cap_mb=options.bucket_cap_mb,

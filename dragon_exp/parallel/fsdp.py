@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import (
     CPUOffloadPolicy,
     FSDPModule,
@@ -34,9 +34,8 @@ class FsdpStrategy(Strategy):
     def data_mesh(self) -> DeviceMesh:
         replicas, shard = self.layout.data // self.layout.shard, self.layout.shard
         if replicas == 1:
-            return init_device_mesh(self.root_device.type, (shard,))
-        names = ("replica", "shard")
-        return init_device_mesh(self.root_device.type, (replicas, shard), mesh_dim_names=names)
+            return self.ranks.mesh(shard=shard)
+        return self.ranks.mesh(replica=replicas, shard=shard)
 
     def wrap(self, model: nn.Module) -> dict[str, nn.Parameter]:
         options = cast(FsdpConfig, self.config.parallel)

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from dragon_exp.config.layout import Layout
 
@@ -43,6 +44,11 @@ class Ranks:
     def writers(self) -> Any:
         """A group for the thread that writes checkpoints. Every rank must ask at the same point."""
         return None if self.control is None else dist.new_group(backend="gloo")
+
+    def mesh(self, **sizes: int) -> DeviceMesh:
+        """All ranks on named axes, the last of them the fastest. Every rank must ask."""
+        shape, names = tuple(sizes.values()), tuple(sizes)
+        return init_device_mesh(self.device.type, shape, mesh_dim_names=names)
 
     def most(self, values: Sequence[int]) -> list[int]:
         """Each value's maximum over the ranks."""

@@ -4,45 +4,44 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, cast
-from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 
 from dragon_exp.config.layout import Layout
 from dragon_exp.config.memory import offloaded
 from dragon_exp.config.parallel import ZeroConfig
 from dragon_exp.config.schema import Config
 from dragon_exp.optim.build import build_optimizer
-from dragon_exp.parallel import ddp, fsdp, tensor
 from dragon_exp.parallel.base import Strategy
 from dragon_exp.parallel.build import build_strategy
+from dragon_exp.parallel.ddp import DdpStrategy
 from dragon_exp.parallel.deepspeed_zero import bucket_size
 from dragon_exp.parallel.pipeline import PipelineStrategy
 from dragon_exp.parallel.ranks import Ranks
 from dragon_exp.parallel.timeline import order_of
 from dragon_exp.runtime.ledger import Ledger
-from dragon_exp.runtime.phantom import with_values
+from dragon_exp.runtime.phantom import DEVICE, with_values
 from dragon_exp.runtime.step import MicroBatch
 
 
-@contextmanager
-def planned_strategy(
-    config: Config, layout: Layout, ranks: Ranks, ledger: Ledger
-) -> Iterator[Strategy]:
+def planned_strategy(config: Config, layout: Layout, rank: int, ledger: Ledger) -> Strategy:
+    ranks = _Ranks(DEVICE, rank, layout.world)
     if layout.stages > 1:
-        yield Stage(config, layout, ranks, ledger)
-    elif isinstance(config.parallel, ZeroConfig):
-        yield _Zero(config, layout, ranks, ledger)
-    else:
-        with (
-            patch.object(ddp, "DistributedDataParallel", partial(_Buckets, ledger)),
-            patch.object(fsdp, "init_device_mesh", with_values(init_device_mesh)),
-            patch.object(tensor, "init_device_mesh", with_values(init_device_mesh)),
-        ):
-            yield build_strategy(config, layout, ranks)
+        return Stage(config, layout, ranks, ledger)
+    if isinstance(config.parallel, ZeroConfig):
+        return _Zero(config, layout, ranks, ledger)
+    strategy = build_strategy(config, layout, ranks)
+    if isinstance(strategy, DdpStrategy):
+        strategy.wrapper = partial(_Buckets, ledger)
+    return strategy
+
+
+class _Ranks(Ranks):
+    def mesh(self, **sizes: int) -> DeviceMesh:
+        return with_values(super().mesh)(**sizes)  # it reads the ranks from a tensor
 
 
 class _Buckets(nn.Module):
@@ -64,8 +63,9 @@ class _Buckets(nn.Module):
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
-        with patch.object(self, "syncs", False):
-            yield
+        self.syncs = False
+        yield
+        self.syncs = True
 
     def _reduce(self, bucket: Tensor, parameter: Tensor) -> None:
         if self.syncs:

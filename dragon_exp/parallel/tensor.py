@@ -6,7 +6,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 
 from dragon_exp.config.parallel import TensorConfig
 from dragon_exp.models.contracts import Share, Splittable
@@ -23,8 +23,7 @@ class TensorStrategy(Strategy):
 
     @cached_property
     def mesh(self) -> DeviceMesh:
-        shape = (self.layout.data, self.layout.tensor)
-        return init_device_mesh(self.root_device.type, shape, mesh_dim_names=("data", "tensor"))
+        return self.ranks.mesh(data=self.layout.data, tensor=self.layout.tensor)
 
     def wrap(self, model: nn.Module) -> dict[str, nn.Parameter]:
         splittable = cast(Splittable, model)

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe, ScheduleInterleaved1F1B
 
 from dragon_exp.parallel.pipeline import PipelineStrategy
@@ -23,8 +22,7 @@ class _Span(nn.Module):
 class TorchPipelineStrategy(PipelineStrategy):
     def distribute(self, model: nn.Module) -> dict[str, nn.Parameter]:
         held = super().distribute(model)
-        shape = (self.layout.data, self.layout.stages)
-        group = init_device_mesh(self.root_device.type, shape).get_group(1)
+        group = self.ranks.mesh(data=self.layout.data, stage=self.layout.stages).get_group("stage")
         stages: list[Any] = [
             PipelineStage(self._span(index), index, len(self.spans), self.root_device, group=group)
             for index in self.own_spans

@@ -66,7 +66,7 @@ class Experiment(LightningModule):
         self.owes_validation = True  # this step's validation is due, and not done
         self.row: dict[str, Any] = {}  # this step's metrics
         self.media: dict[str, Media] = {}  # what this step shows in the logger, on rank 0
-        self.stepper = Stepper(config, objective.task)
+        self.stepper = Stepper(config, objective)
         self.loss_scale = self.stepper.loss_scale
         self._prepares = isinstance(objective.task, Preparing)
         self._unread: list[Outcome] = []

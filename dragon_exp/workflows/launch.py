@@ -33,7 +33,7 @@ def launch(config: Config, signals: Signals | None = None) -> Result:
     from dragon_exp.fit import fit
     from dragon_exp.parallel.ranks import Ranks
     from dragon_exp.runtime.devices import this_machine
-    from dragon_exp.workflows.preflight import opened_run
+    from dragon_exp.workflows.opening import opened_run
 
     folder = RunFolder.of(config.run)
     with opened_run(config, folder, this_machine(), started) as job:
@@ -55,7 +55,7 @@ def _as_launched_rank(
     from dragon_exp.fit import fit
     from dragon_exp.parallel.ranks import Ranks
     from dragon_exp.runtime.devices import this_machine
-    from dragon_exp.workflows.preflight import opened_run
+    from dragon_exp.workflows.opening import opened_run
 
     machine = this_machine(launcher.per_node)
     layout = resolve_layout(config, machine)

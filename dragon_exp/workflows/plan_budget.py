@@ -4,7 +4,6 @@ import copy
 from bisect import bisect_left
 from contextlib import suppress
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 from torch import nn
 
@@ -15,7 +14,6 @@ from dragon_exp.config.memory import micro_batch_sizes, offloadable, offloaded
 from dragon_exp.config.model import DragonConfig
 from dragon_exp.config.schema import Config
 from dragon_exp.errors import UsageError
-from dragon_exp.parallel import build
 from dragon_exp.parallel.autotune import HEADROOM
 from dragon_exp.runtime.ledger import CUBLAS_WORKSPACE, KINDS
 from dragon_exp.runtime.phantom import UntraceableError, phantom
@@ -49,10 +47,9 @@ class Footprint(NamedTuple):
 
 def outlined(config: Config, layout: Layout, tracer: Tracer) -> nn.Module:
     """The model, once the run has passed a launch's checks."""
-    with patch.object(build, "has_deepspeed", lambda: True):  # the cluster may have it
-        with suppress(UntraceableError), phantom(layout.accelerator):
-            return check_training(config, layout, tracer.dataset)
+    with suppress(UntraceableError), phantom(layout.accelerator):
         return check_training(config, layout, tracer.dataset)
+    return check_training(config, layout, tracer.dataset)
 
 
 def _footprint(config: Config, layout: Layout, usages: list[Usage]) -> Footprint:

@@ -7,31 +7,30 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any, NamedTuple, cast
-from unittest.mock import patch
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
-from dragon_exp import fit
 from dragon_exp.config.layout import Layout
 from dragon_exp.config.model import TextConfig
 from dragon_exp.config.schema import Config
 from dragon_exp.data.contracts import Dataset
+from dragon_exp.fit import equip
 from dragon_exp.models.base import evaluating
 from dragon_exp.models.build import construct
 from dragon_exp.optim.build import apply_settings
 from dragon_exp.parallel.base import Strategy
-from dragon_exp.parallel.ranks import Ranks
 from dragon_exp.parallel.stand_ins import Stage, planned_strategy
 from dragon_exp.runtime.allocator import ALIGNMENT
 from dragon_exp.runtime.devices import to_device
 from dragon_exp.runtime.ledger import KINDS, Ledger, tensors_in
 from dragon_exp.runtime.phantom import DEVICE, UntraceableError, absent_peers, phantom, shadow
-from dragon_exp.runtime.step import MicroBatch, compute_gradients
+from dragon_exp.runtime.step import MicroBatch
 from dragon_exp.tasks.build import build_task
 from dragon_exp.tasks.contracts import Committing, Preparing
+from dragon_exp.tasks.stepping import Stepper
 
 PHASES = ("setup", "prepare", "forward", "backward", "update", "validation")
 MESSAGES = ("all_reduce", "all_gather", "reduce_scatter", "send")
@@ -111,11 +110,8 @@ class Tracer:
         config, real = copy.deepcopy(config), self.real_model
         config.trainer.compile = False
         model = construct(config.model, self.vocab_size) if real is None else shadow(real)
-        with (
-            planned_strategy(config, layout, Ranks(DEVICE, rank, layout.world), ledger) as strategy,
-            patch.object(fit, "start_model", lambda *_: (model, None)),
-        ):
-            fit.assemble(self.dataset, None, strategy)
+        strategy = planned_strategy(config, layout, rank, ledger)
+        equip(strategy, self.dataset, model)
         return strategy
 
     def _messages(self, config: Config, layout: Layout, rows: Any) -> list[Tensor]:
@@ -212,13 +208,14 @@ def _step(
     other_batches = torch.empty(size, dtype=torch.uint8, device=DEVICE)
     ledger.mark("activations", other_batches)
     ledger.phase, start = "passes", len(ledger.blocks)
-    compute_gradients(strategy, passes, strategy.config.optimizer)
-    ledger.mark("gradients", strategy.gradients())
-    ledger.mark_the_rest("state", since=start)
-    ledger.phase = "update"
-    strategy.update()
-    if isinstance(task := strategy.objective.task, Committing):
-        task.commit_step()
+
+    def before_update() -> None:
+        ledger.mark("gradients", strategy.gradients())
+        ledger.mark_the_rest("state", since=start)
+        ledger.phase = "update"
+
+    stepper = Stepper(strategy.config, strategy.objective, reads_values=False)
+    stepper.take(strategy, step, passes, before_update)
 
 
 def _update_alone(strategy: Strategy, ledger: Ledger) -> None:

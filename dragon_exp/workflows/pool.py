@@ -105,7 +105,7 @@ class Pool:
                     wait(pipes, timeout=0.1)
 
     def _watch(self, config: Config, slot: Slot, signals: Signals) -> Watch:
-        from dragon_exp.workflows.preflight import opened_run
+        from dragon_exp.workflows.opening import opened_run
 
         folder = RunFolder.of(config.run)
         log.info(f"\nStarting {folder.path.name}")

@@ -3,9 +3,8 @@
 from typing import Any
 
 from dragon_exp.config.schema import Config
-from dragon_exp.data.build import build_dataset, describe_data
-from dragon_exp.data.examples import ExampleDataset
-from dragon_exp.data.images import ImageDataset, summarize_images
+from dragon_exp.data.build import build_dataset, describe_data, summarize_data
+from dragon_exp.data.images import ImageDataset
 from dragon_exp.data.text import TextDataset
 from dragon_exp.runtime.devices import this_machine
 from dragon_exp.workflows.configure import find_source
@@ -17,12 +16,10 @@ def prepare(config: Config) -> dict[str, Any]:
     if isinstance(dataset, TextDataset):
         report["cached"] = all(corpus.was_cached for corpus in dataset.corpora)
         report["cache"] = str(dataset.corpora[0].folder)
-    if isinstance(dataset, ExampleDataset):
-        report["summary"] = dataset.summary()
-    if isinstance(dataset, ImageDataset):
-        report["summary"] = summarize_images(report)
-        if dataset.cache:
-            wanted = config.trainer.accelerator
-            dataset.teacher.to(this_machine().accelerator if wanted == "auto" else wanted)
-            report["cached"] = dataset.fill_cache()
+    elif summary := summarize_data(report):
+        report["summary"] = summary
+    if isinstance(dataset, ImageDataset) and dataset.cache:
+        wanted = config.trainer.accelerator
+        dataset.teacher.to(this_machine().accelerator if wanted == "auto" else wanted)
+        report["cached"] = dataset.fill_cache()
     return report

@@ -122,7 +122,8 @@ def open_data(
     if isinstance(data, ImagesConfig):
         if "encoding" in data_keys:
             raise UsageError("--encoding is for text, and this run reads images.")
-        data.val_path = path or data.val_path
+        if path is not None:
+            data.val_path, data.val_fraction = path, ImagesConfig().val_fraction
     elif isinstance(data, PromptsConfig) and path is not None:
         find_files(path, "--data")
         data.path, data.val_path, data.val_fraction = path, path, PromptsConfig().val_fraction

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from safetensors.torch import load_file, save_file
 
 import dragon_exp
 from dragon_exp import UsageError
@@ -167,6 +168,14 @@ def test_a_users_own_student_learns_and_is_drawn(studio):
 def test_what_cannot_work_is_refused_before_the_launch(studio, overrides, reason):
     with pytest.raises(UsageError, match=reason):
         studio.train(*overrides)
+    assert not (studio.folder / "run").exists()
+
+
+def test_a_teacher_that_lacks_a_tensor_is_refused_before_the_launch(studio):
+    file = write_teacher(studio.folder / "teacher") / "model.safetensors"
+    save_file({k: x.clone() for k, x in load_file(file).items() if k != "layernorm.bias"}, file)
+    with pytest.raises(UsageError, match="lack layernorm"):
+        studio.train(f"task.teacher={file.parent}")
     assert not (studio.folder / "run").exists()
 
 

@@ -62,5 +62,5 @@ def test_a_sharded_checkpoints_index_cannot_run_code(tmp_path):
 
     (tmp_path / ".metadata").write_bytes(pickle.dumps(Touch()))
     with pytest.raises(UsageError, match="not a plain index"):
-        Reader(tmp_path).keys("model")
+        Reader(tmp_path).shapes("model")
     assert not (tmp_path / "ran").exists()

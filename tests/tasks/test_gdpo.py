@@ -202,24 +202,18 @@ def test_wandb_has_the_rows_and_a_table_of_rollouts(lab):
     assert shown == rollouts(run) and len(shown) == 4
 
 
-def command(capsys, *words):
-    capsys.readouterr()
-    assert main([*map(str, words), "--json"]) == 0
-    return json.loads(capsys.readouterr().out)
-
-
-def test_stored_rewards_are_imported_only_when_trusted(shared, tmp_path, capsys):
+def test_stored_rewards_are_imported_only_when_trusted(shared, tmp_path, capsys, command):
     run = shared.reference(*FREEZING)
     for words in (["eval", run.path], ["--config-path", run.path, f"run.dir={tmp_path}"]):
         assert main(list(map(str, words))) == 2
         assert f"{OWN}.letters. If you trust it" in capsys.readouterr().err
-    report = command(capsys, "eval", run.path, "--trust-code", "--device", "cpu")
+    report = command("eval", run.path, "--trust-code", "--device", "cpu")
     expected = {key: value for key, value in run.rows[-1].items() if key.startswith("val/")}
     assert {key: report[key] for key in expected} == pytest.approx(expected)
     (other := tmp_path / "other.jsonl").write_text('{"prompt": "a?", "level": -9}\n' * 2)
-    report = command(capsys, "eval", run.path, "--trust-code", "--data", other)
+    report = command("eval", run.path, "--trust-code", "--data", other)
     assert (report["targets"], report["val/solved"]) == (2, 1)
-    assert command(capsys, "generate", run.path, "--prompt", "a?")["text"].endswith(".")
+    assert command("generate", run.path, "--prompt", "a?")["text"].endswith(".")
 
 
 def test_a_changed_reward_does_not_continue_a_run(shared):
@@ -228,27 +222,27 @@ def test_a_changed_reward_does_not_continue_a_run(shared):
         shared.train(*FREEZING, "+task.easy_reward.noise=0.2", name=name)
 
 
-def test_the_bundle_starts_from_the_solve_rate_of_its_warm_up(tmp_path, capsys):
+def test_the_bundle_starts_from_the_solve_rate_of_its_warm_up(tmp_path, command):
     sizes = ["data.blanks=1", "data.val_prompts=24", "trainer.accelerator=cpu", "logger=none"]
     steps = [
         "warmup:trainer.max_steps=130",
         "warmup:data.batch_size=12",
         "gdpo:trainer.max_steps=2",
     ]
-    command(capsys, "bundle", "sudoku", *sizes, *steps, f"run.dir={tmp_path}")
+    command("bundle", "sudoku", *sizes, *steps, f"run.dir={tmp_path}")
     warm_up, tuned = Run(tmp_path / "warmup"), Run(tmp_path / "gdpo")
     # One is found by a pass over the solution, and the other by writing an answer from the state.
     assert 0 < warm_up.rows[-1]["val/solved"] == tuned.rows[0]["val/solved"] < 1
     assert "_target_" not in (tuned.path / "config.yaml").read_text()
-    assert command(capsys, "eval", tuned.path, "--device", "cpu")["val/solved"] == pytest.approx(
+    assert command("eval", tuned.path, "--device", "cpu")["val/solved"] == pytest.approx(
         tuned.rows[-1]["val/solved"]
     )
     answer = dragon_exp.load(tuned.path).generate(rollouts(tuned)[0]["prompt"], temperature=0)
     assert answer[:16].isdigit() and answer[16:] == "\n"
 
 
-def test_plan_counts_the_state_that_rollouts_hold(capsys):
-    plan = command(capsys, "plan", "experiment=sudoku_gdpo", "debug=smoke")
+def test_plan_counts_the_state_that_rollouts_hold(command):
+    plan = command("plan", "experiment=sudoku_gdpo", "debug=smoke")
     state = 128 * 2 * 256 * 32 * 4  # rows × layers × neurons × width, in fp32
     assert state < plan["memory"][0]["phases"]["prepare"] < 1.5 * state
 

@@ -1,0 +1,116 @@
+"""Take a run's folder, new or to be continued, and make it ready to train in."""
+
+import math
+import secrets
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from dragon_exp.config.distill import ImagesConfig
+from dragon_exp.config.layout import Layout, Machine, resolve_layout
+from dragon_exp.config.schema import Config
+from dragon_exp.data.build import build_dataset, summarize_data
+from dragon_exp.errors import UsageError
+from dragon_exp.runs.checkpoints import Checkpoint, tidy
+from dragon_exp.runs.console import log, logging_to
+from dragon_exp.runs.files import point
+from dragon_exp.runs.folder import RunFolder
+from dragon_exp.runs.job import Job
+from dragon_exp.runs.rows import keep_rows
+from dragon_exp.workflows.pin import check_continuation, pin
+from dragon_exp.workflows.preflight import check_launch, check_mode, find_start, has_other_data
+from dragon_exp.workflows.spec import describe
+
+
+@contextmanager
+def opened_run(
+    config: Config, folder: RunFolder, machine: Machine, started: float
+) -> Iterator[Job | None]:
+    """Check the run, then hold its folder ready to train in. None if it has finished already."""
+    with ExitStack() as stack:
+        stored = None
+        if folder.holds_run():
+            stack.enter_context(folder.writing())
+            stored = folder.config()
+        check_mode(config, folder, stored)
+        config = pin(config, folder, stored)
+        layout = resolve_layout(config, machine)
+        config.trainer.precision = layout.precision  # type: ignore[assignment]
+        if stored:
+            check_continuation(config, stored, folder)
+        checkpoint, weights = find_start(config, folder)
+        dataset = build_dataset(config, weights)
+        if stored and has_other_data(folder, dataset):
+            what = "the text or its tokens differ (data.path, val_path, encoding or tokenizer)"
+            if isinstance(config.data, ImagesConfig):
+                what = "the images or the teacher differ (data.path, val_path or task.teacher)"
+            raise UsageError(
+                f"{folder.path} holds a run on other data: {what}. Restore them, or choose "
+                "another run.name."
+            )
+        if checkpoint and _has_finished(config, folder, checkpoint):
+            log.info(f"{config.run.name} has finished already.")
+            yield None
+            return
+        model = check_launch(config, layout, dataset, None if checkpoint else weights)
+        spec = describe(config, layout, model, dataset)
+        del model  # a user's model is a real one
+
+        if not stored:
+            stack.enter_context(folder.writing())
+            if folder.holds_run():
+                raise UsageError(f"Another process has just started {folder.path}.")
+        _make_ready(config, folder, spec, checkpoint)
+        with logging_to(folder.log_file):
+            _announce(config, layout, folder, spec, checkpoint)
+        deadline = started + (config.trainer.max_seconds or math.inf)
+        yield Job(config, layout, folder, weights, checkpoint, dataset.fingerprint, deadline)
+
+
+def _has_finished(config: Config, folder: RunFolder, checkpoint: Checkpoint) -> bool:
+    summary = folder.summary()
+    if summary.get("status") != "finished" or summary.get("step") != checkpoint.step:
+        return False
+    return summary["stop_reason"] != "max_steps" or checkpoint.step >= config.trainer.max_steps
+
+
+def _make_ready(
+    config: Config, folder: RunFolder, spec: dict[str, Any], checkpoint: Checkpoint | None
+) -> None:
+    """Take the folder back to its checkpoint, so that each later step is recorded once."""
+    run_id = folder.spec()["id"] if folder.holds_run() else secrets.token_hex(6)
+    folder.describe(config, {"id": run_id, **spec})
+    step = checkpoint.step if checkpoint else 0
+    start = {"status": "running", "stop_reason": None, "step": step, "error": None}
+    folder.update_summary(**{"last": {}, "best": {}} | folder.summary() | start)
+    tidy(folder.checkpoints, checkpoint)
+    recorded = step if checkpoint and not checkpoint.owes_validation else step - 1
+    for file in (folder.metrics_file, folder.samples_file):
+        keep_rows(file, recorded)
+    root = Path(config.run.root)
+    if folder.path.is_relative_to(root.resolve()) and folder.path != root.resolve():
+        point(root / "latest", folder.path)
+
+
+def _announce(
+    config: Config,
+    layout: Layout,
+    folder: RunFolder,
+    spec: dict[str, Any],
+    checkpoint: Checkpoint | None,
+) -> None:
+    if layout.note:
+        log.info(layout.note)
+    ranks = f"{layout.world} process{'es' * (layout.world > 1)}"
+    executor = f", {spec['kernel']['executor']} executor" if spec["kernel"]["executor"] else ""
+    graph = ", captured" if spec["kernel"]["capture"] == "cuda_graph" else ""
+    log.info(f"Run    {folder.path}")
+    log.info(f"Model  {config.model.name}, {spec['model']['parameters']:,} parameters{executor}")
+    if sizes := summarize_data(spec["data"]):
+        log.info(f"Data   {sizes}")
+    log.info(f"Layout {layout.name}, {ranks} on {layout.accelerator}, {layout.precision}{graph}")
+    if spec["kernel"]["capture"] == "eager":
+        log.warning(f"trainer.capture=true: {layout.accelerator} has no graphs; steps run eagerly.")
+    if checkpoint:
+        log.info(f"Continuing from step {checkpoint.step}")
