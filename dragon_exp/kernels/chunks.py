@@ -1,86 +1,15 @@
-"""The `chunked` and `fused` executors: cut tokens into chunks, and join `passes` to autograd."""
-
-from collections.abc import Callable
-from typing import Any, NamedTuple
+"""The `chunked` and `fused` executors: cut tokens into chunks, and pad them for the passes."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dragon_exp.kernels import passes
-from dragon_exp.kernels.layer import Layer, LowBit, round_matrices, wide
-from dragon_exp.kernels.lowbit_chunks import LowBitNeurons
+from dragon_exp.kernels.function import ChunkedNeurons, Settings
+from dragon_exp.kernels.layer import Layer, round_matrices, wide
 from dragon_exp.kernels.steps import get_steps
 
 # Triton's tile loads need every row to start on a 16-byte boundary.
 ALIGNMENT = 8
-
-
-class _Settings(NamedTuple):
-    length: int  # T and D before padding
-    width: int
-    p: float
-    fused: bool
-    sum_over_head: Callable[[Tensor], Tensor] | None
-    lowbit: LowBit | None
-
-
-class _Neurons(torch.autograd.Function):
-    """Computes with the rounded matrices, and gives their unrounded gradients to the originals."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        v: Tensor,
-        encoder: Tensor,
-        encoder_v: Tensor,
-        decoder: Tensor,
-        log_decay: Tensor | None,
-        state: Tensor | None,
-        constants: tuple[Any, ...],
-        settings: _Settings,
-    ) -> tuple[Tensor, Tensor]:
-        encoder, encoder_v, decoder, rotation, tokens, units = constants
-        length, width, p, fused, sum_over_head, _ = settings
-        a, last, *saved = passes.attend(v, encoder, rotation, log_decay, state, length, fused, None)
-        if sum_over_head is not None:
-            a = sum_over_head(a)
-        x = saved[1]
-        out, normed, g = passes.emit(a, x, encoder_v, decoder, tokens, units, p, width, fused)
-        ctx.save_for_backward(
-            encoder, encoder_v, decoder, rotation, log_decay, a, normed, g, *saved
-        )
-        ctx.settings, ctx.stateful = settings, state is not None
-        return out, last
-
-    @staticmethod
-    def backward(ctx: Any, d_out: Tensor, d_last: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise RuntimeError("Second derivatives need model.executor=dense.")
-        encoder, encoder_v, decoder, rotation, log_decay, a, normed, g, *saved = ctx.saved_tensors
-        length, width, p, fused, sum_over_head, _ = ctx.settings
-        wanted = ctx.needs_input_grad
-        d_a, d_x, d_encoder_v, d_decoder = passes.emit_backward(
-            d_out, a, normed, saved[1], g, encoder_v, decoder, wanted[2], wanted[3], p, width, fused
-        )
-        if sum_over_head is not None:
-            d_a = sum_over_head(d_a)
-        d_v, d_encoder, d_decay, d_state = passes.attend_backward(
-            d_a,
-            d_x,
-            d_last if ctx.stateful else None,
-            encoder,
-            log_decay,
-            wanted[1],
-            wanted[4],
-            saved,
-            rotation,
-            length,
-            fused,
-            None,
-        )
-        gradients = (d_v, d_encoder, d_encoder_v, d_decoder, d_decay, d_state)
-        return *(d if wanted[i] else None for i, d in enumerate(gradients)), None, None
 
 
 def chunk_count(length: int, width: int) -> int:
@@ -133,14 +62,13 @@ def neurons(
         tokens = _padded(layer.dropout.token_keys, chunks * size).contiguous()
         units = _padded(layer.dropout.unit_keys, full_n).contiguous()
 
-    function = _Neurons if layer.lowbit is None else LowBitNeurons
-    out, last = function.apply(
+    out, last = ChunkedNeurons.apply(
         _padded(v, chunks * size, full_width).unflatten(1, (chunks, size)),
         *shaped(layer.encoder, layer.encoder_v, layer.decoder),
         log_decay,
         None if state is None else _padded(state, full_n, full_width),
         (*shaped(*rounded), layer.rotation, tokens, units),
-        _Settings(length, width, p, fused, layer.sum_over_head, layer.lowbit),
+        Settings(length, width, p, fused, layer.sum_over_head, layer.lowbit),
     )
     out = _trimmed(out.view(rows, chunks * size, full_width), length, width).to(v.dtype)
     return out, None if state is None else _trimmed(last, n, width)

@@ -1,7 +1,7 @@
 """`reference.neurons` with rounded inputs, and with the gradient that saved codes give.
 
 That gradient is the layer's own, taken at the decoded x and y. Autograd finds it here by running
-the layer twice, so this is an oracle for `lowbit_chunks` and saves no memory.
+the layer twice, so this is an oracle for `lowbit_passes` and saves no memory.
 """
 
 from typing import TYPE_CHECKING

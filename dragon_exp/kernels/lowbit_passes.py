@@ -1,4 +1,4 @@
-"""The low-bit layer of `chunked` and `fused`: `passes`, with more operators between them.
+"""The operators that go between those of `passes`, where activations are quantized.
 
 With saved codes a layer keeps a byte of x and a byte of y = g / x for each neuron. The backward
 pass decodes them, and makes q, the scores and the chunks' states again from the decoded x.
@@ -126,77 +126,3 @@ def _(
     scanned = state is not None or x.shape[2] > 1
     states = x.new_empty((*x.shape[:3], x.shape[-1], values.shape[-1]) if scanned else (0,))
     return [x.new_empty(x.shape), x.new_empty(*x.shape[:-1], x.shape[3]), states]
-
-
-class LowBitNeurons(torch.autograd.Function):
-    """Takes and returns what the plain function in `chunks` does."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        v: Tensor,
-        encoder: Tensor,
-        encoder_v: Tensor,
-        decoder: Tensor,
-        log_decay: Tensor | None,
-        state: Tensor | None,
-        constants: tuple[Any, ...],
-        settings: tuple[Any, ...],
-    ) -> tuple[Tensor, Tensor]:
-        encoder, encoder_v, decoder, rotation, tokens, units = constants
-        length, width, p, fused, sum_over_head, (levels, coded, largest) = settings
-        inputs = lowbit.rounded(v, levels).to(encoder.dtype) if levels else None
-        a, last, values, x, *attention = passes.attend(
-            v, encoder, rotation, log_decay, state, length, fused, inputs
-        )
-        if coded:
-            attention = [None if state is None else state.to(x.dtype, copy=True)]
-        if sum_over_head is not None:
-            a = sum_over_head(a)
-        if levels:
-            normed, g, peak = gate_rounded(a, x, encoder_v, tokens, units, p, width, levels, fused)
-            peak = largest(peak) * (1 - lowbit.NUDGE)
-            out = decode_rounded(g, peak, decoder, levels, fused)
-        else:
-            out, normed, g = passes.emit(a, x, encoder_v, decoder, tokens, units, p, width, fused)
-            peak = None
-        steps = None
-        if coded:
-            found = peaks(x, g, fused)
-            x, g, steps = pack(x, g, found if sum_over_head is None else largest(found), fused)
-        ctx.save_for_backward(
-            encoder, encoder_v, decoder, rotation, log_decay, inputs, values, a, normed, peak,
-            x, g, steps, *attention,
-        )  # fmt: skip
-        ctx.settings, ctx.stateful = settings, state is not None
-        return out, last
-
-    @staticmethod
-    def backward(ctx: Any, d_out: Tensor, d_last: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise RuntimeError("Second derivatives need model.executor=dense.")
-        encoder, encoder_v, decoder, rotation, log_decay, *saved = ctx.saved_tensors
-        inputs, values, a, normed, peak, x, g, steps, *attention = saved
-        length, width, p, fused, sum_over_head, (levels, coded, _) = ctx.settings
-        wanted = ctx.needs_input_grad
-        if coded:
-            x, g = unpack(x, g, steps, values.dtype, fused)
-        d_rounded = (
-            decoder_gradient(g, peak, d_out, levels, fused) if levels and wanted[3] else None
-        )
-        want_plain = wanted[3] and not levels
-        d_a, d_x, d_encoder_v, d_decoder = passes.emit_backward(
-            d_out, a, normed, x, g, encoder_v, decoder, wanted[2], want_plain, p, width, fused
-        )
-        del g  # q takes its room
-        if sum_over_head is not None:
-            d_a = sum_over_head(d_a)
-        if coded:
-            attention = attend_again(x, values, rotation, log_decay, attention[0], length, fused)
-        d_v, d_encoder, d_decay, d_state = passes.attend_backward(
-            d_a, d_x, d_last if ctx.stateful else None, encoder, log_decay, wanted[1], wanted[4],
-            [values, x, *attention], rotation, length, fused, inputs,
-        )  # fmt: skip
-        d_decoder = d_rounded if levels else d_decoder
-        gradients = (d_v, d_encoder, d_encoder_v, d_decoder, d_decay, d_state)
-        return *(d if wanted[i] else None for i, d in enumerate(gradients)), None, None

@@ -1,0 +1,103 @@
+"""Joins the passes to autograd: what is saved, and the order in which they run."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dragon_exp.kernels import lowbit, lowbit_passes, passes
+from dragon_exp.kernels.layer import LowBit
+
+_UNQUANTIZED = LowBit(0, False, lambda peak: peak)
+
+
+class Settings(NamedTuple):
+    length: int  # T and D before padding
+    width: int
+    p: float
+    fused: bool
+    sum_over_head: Callable[[Tensor], Tensor] | None
+    lowbit: LowBit | None
+
+
+class ChunkedNeurons(torch.autograd.Function):
+    """Computes with the rounded matrices, and gives their unrounded gradients to the originals.
+
+    The branches on `levels` and `coded` are for low-bit activations alone.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        v: Tensor,
+        encoder: Tensor,
+        encoder_v: Tensor,
+        decoder: Tensor,
+        log_decay: Tensor | None,
+        state: Tensor | None,
+        constants: tuple[Any, ...],
+        settings: Settings,
+    ) -> tuple[Tensor, Tensor]:
+        encoder, encoder_v, decoder, rotation, tokens, units = constants
+        length, width, p, fused, sum_over_head, quantized = settings
+        levels, coded, largest = quantized or _UNQUANTIZED
+        inputs = lowbit.rounded(v, levels).to(encoder.dtype) if levels else None
+        a, last, values, x, *attention = passes.attend(
+            v, encoder, rotation, log_decay, state, length, fused, inputs
+        )
+        if coded:
+            attention = [None if state is None else state.to(x.dtype, copy=True)]
+        if sum_over_head is not None:
+            a = sum_over_head(a)
+        peak = steps = None
+        if levels:
+            normed, g, peak = lowbit_passes.gate_rounded(
+                a, x, encoder_v, tokens, units, p, width, levels, fused
+            )
+            peak = largest(peak) * (1 - lowbit.NUDGE)
+            out = lowbit_passes.decode_rounded(g, peak, decoder, levels, fused)
+        else:
+            out, normed, g = passes.emit(a, x, encoder_v, decoder, tokens, units, p, width, fused)
+        if coded:
+            peaks = lowbit_passes.peaks(x, g, fused)
+            peaks = peaks if sum_over_head is None else largest(peaks)
+            x, g, steps = lowbit_passes.pack(x, g, peaks, fused)
+        ctx.save_for_backward(
+            encoder, encoder_v, decoder, rotation, log_decay, inputs, values, a, normed, peak,
+            x, g, steps, *attention,
+        )  # fmt: skip
+        ctx.settings, ctx.stateful = settings, state is not None
+        return out, last
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor, d_last: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError("Second derivatives need model.executor=dense.")
+        encoder, encoder_v, decoder, rotation, log_decay, *saved = ctx.saved_tensors
+        inputs, values, a, normed, peak, x, g, steps, *attention = saved
+        length, width, p, fused, sum_over_head, quantized = ctx.settings
+        levels, coded, _ = quantized or _UNQUANTIZED
+        wanted, d_rounded = ctx.needs_input_grad, None
+        if coded:
+            x, g = lowbit_passes.unpack(x, g, steps, values.dtype, fused)
+        if levels and wanted[3]:
+            d_rounded = lowbit_passes.decoder_gradient(g, peak, d_out, levels, fused)
+        want_plain = wanted[3] and not levels
+        d_a, d_x, d_encoder_v, d_decoder = passes.emit_backward(
+            d_out, a, normed, x, g, encoder_v, decoder, wanted[2], want_plain, p, width, fused
+        )
+        if sum_over_head is not None:
+            d_a = sum_over_head(d_a)
+        if coded:
+            del g  # q takes its room
+            attention = lowbit_passes.attend_again(
+                x, values, rotation, log_decay, attention[0], length, fused
+            )
+        d_v, d_encoder, d_decay, d_state = passes.attend_backward(
+            d_a, d_x, d_last if ctx.stateful else None, encoder, log_decay, wanted[1], wanted[4],
+            [values, x, *attention], rotation, length, fused, inputs,
+        )  # fmt: skip
+        d_decoder = d_rounded if levels else d_decoder
+        gradients = (d_v, d_encoder, d_encoder_v, d_decoder, d_decay, d_state)
+        return *(d if wanted[i] else None for i, d in enumerate(gradients)), None, None
