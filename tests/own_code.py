@@ -58,6 +58,14 @@ class Amplified(LanguageModeling):
         return total * 1e6, count
 
 
+class Unrepeatable(Bigram):
+    """It calls an operator that has no deterministic kernel, even on a CPU."""
+
+    def forward(self, tokens):
+        torch.zeros(2).put_(torch.tensor([0]), torch.ones(1))
+        return super().forward(tokens)
+
+
 class Counter(Callback):
     def __init__(self, stop_at=None):
         self.updates, self.stop_at = 0, stop_at

@@ -18,6 +18,27 @@ def test_the_default_is_fused_captured_bf16_and_resumes_exactly(lab):
     assert_identical(lab.train(CUDA), whole)
 
 
+# Rows long enough that several blocks of threads add to one gradient.
+LONG = ["data.seq_len=256", "data.batch_size=64", "data.val_fraction=0.2", "model.n_embd=128"]
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        [],
+        ["model=gpt_tiny"],
+        ["model=gpt_tiny", FP32],
+        ["model=gpt_tiny", "trainer.compile=true"],
+        ["model=gpt_tiny", "parallel=fsdp", ONE, "memory.recompute_every=1"],
+    ],
+    ids=str,
+)
+def test_long_rows_repeat_bit_for_bit(lab, more):
+    long = [CUDA, *LONG, f"data.path={lab.text}", *more]
+    lab.train(*long, "trainer.stop_at=5")
+    assert_identical(lab.train(*long), lab.train(*long, name="whole"))
+
+
 @pytest.mark.parametrize(
     "more", [[], ["model=gpt_tiny"], ["trainer.compile=true", *FREEZING]], ids=str
 )

@@ -4,6 +4,7 @@ import shlex
 import sys
 
 import pytest
+import torch
 
 import dragon_exp
 from dragon_exp import UsageError
@@ -115,3 +116,13 @@ def test_a_config_dir_adds_choices(tmp_path):
 
 def test_every_public_name_exists():
     assert all(getattr(dragon_exp, name).__name__ == name for name in dragon_exp.__all__)
+
+
+def test_deterministic_kernels_are_for_built_ins_unless_asked_for(lab, shared_lab):
+    own = ["model=custom", "model._target_=tests.own_code.Unrepeatable", "trainer.max_steps=1"]
+    assert shared_lab.reference().read("spec.json")["kernel"]["deterministic"]
+    assert not lab.train(*own).read("spec.json")["kernel"]["deterministic"]
+    with pytest.raises(dragon_exp.RunError, match="does not have a deterministic implementation"):
+        lab.train(*own, "trainer.deterministic=true", name="held")
+    assert not torch.are_deterministic_algorithms_enabled()
+    assert torch.utils.deterministic.fill_uninitialized_memory

@@ -27,6 +27,10 @@ class TrainerConfig:
     capture: Literal["auto"] | bool = execution(
         "auto", "Replay the step as a CUDA graph: `auto` is on one GPU, with built-in parts."
     )
+    deterministic: Literal["auto"] | bool = execution(
+        "auto",
+        "Hold torch to kernels that repeat exactly: `auto` is with a built-in model and task.",
+    )
     profile_steps: int = execution(0, "Trace this many steps, after 3 to warm up.", least=0)
 
     @property

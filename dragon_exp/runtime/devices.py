@@ -2,7 +2,8 @@
 
 import platform
 import sys
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -29,6 +30,24 @@ def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any
         return torch.autocast(device.type, enabled=False)
     # A cached cast of a shared matrix would add its layers' gradients in the narrow dtype.
     return torch.autocast(device.type, DTYPES[precision], cache_enabled=False)
+
+
+@contextmanager
+def deterministic_kernels() -> Iterator[None]:
+    """Without these, attention and embeddings add their gradients in whatever order threads come.
+
+    torch would also fill each new tensor with NaN, which costs a pass over it.
+    """
+    memory: Any = torch.utils.deterministic
+    was_on, fills = torch.are_deterministic_algorithms_enabled(), memory.fill_uninitialized_memory
+    only_warns = torch.is_deterministic_algorithms_warn_only_enabled()
+    torch.use_deterministic_algorithms(True)
+    memory.fill_uninitialized_memory = False
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(was_on, warn_only=only_warns)
+        memory.fill_uninitialized_memory = fills
 
 
 def to_device(batch: Any, device: torch.device) -> Any:

@@ -23,7 +23,7 @@ from torch.utils.flop_counter import flop_registry
 
 from dragon_exp.optim.optimizers import local
 from dragon_exp.runtime.allocator import Allocator, Piece
-from dragon_exp.runtime.phantom import DEVICE, aten
+from dragon_exp.runtime.phantom import DEVICE, MULTIPROCESSORS, aten
 
 KINDS = ("weights", "gradients", "optimizer", "activations", "state", "workspace")
 CUBLAS_WORKSPACE = 32 * 2**20  # for each thread and stream that multiplies, from Hopper on
@@ -38,11 +38,8 @@ _COLLECTIVES = {
     "reduce_scatter_": ("reduce_scatter", 1),
     "_reduce_scatter_base_": ("reduce_scatter", 1),
 }
-# These sum the queries' gradient in an fp32 buffer of their own.
-_ATTENTION_BACKWARD = (
-    aten._scaled_dot_product_flash_attention_backward.default,
-    aten._scaled_dot_product_efficient_attention_backward.default,
-)
+_FLASH_BACKWARD = aten._scaled_dot_product_flash_attention_backward.default
+_EFFICIENT_BACKWARD = aten._scaled_dot_product_efficient_attention_backward.default
 
 
 @dataclass(eq=False)
@@ -75,6 +72,13 @@ def _body(op: Any) -> Any:
     if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE):
         return lambda *args, **options: op._op_dk(_COMPOSITE, *args, **options)
     return None
+
+
+def _attention_buffer(op: Any, queries: Tensor) -> int:
+    """The bytes in which it sums the queries' gradient: to repeat exactly, once for each split."""
+    is_split = op is _FLASH_BACKWARD and torch.are_deterministic_algorithms_enabled()
+    splits = -(-MULTIPROCESSORS // queries.shape[:2].numel()) if is_split else 1
+    return 4 * queries.numel() * splits
 
 
 class Ledger(TorchDispatchMode):
@@ -191,8 +195,8 @@ class Ledger(TorchDispatchMode):
             self.blocks[-1].is_product = True
             operands = args[:2] if op is aten.bmm.dtype else args
             self.flops += count(*operands, **kwargs, out_val=result) * (self.phase == "passes")
-        if op in _ATTENTION_BACKWARD:
-            self._allocate(4 * args[1].numel(), True).died = len(self.blocks)
+        if op in (_FLASH_BACKWARD, _EFFICIENT_BACKWARD):
+            self._allocate(_attention_buffer(op, args[1]), True).died = len(self.blocks)
         if node is not None and not self._depth and self._forward_since is None:
             self._note_gradient(node, op, args, result)
         return result

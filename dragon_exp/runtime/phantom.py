@@ -38,6 +38,7 @@ from dragon_exp.kernels import executors, triton_tiles
 
 T = TypeVar("T")
 DEVICE = torch.device("cpu", 0)
+MULTIPROCESSORS = 132  # an H100's
 aten = torch.ops.aten
 
 # Autocast runs these in fp32 on CUDA, and leaves them alone on a CPU.
@@ -48,7 +49,7 @@ _WIDENED = """
 _SUMMED_WIDE = "softmax.int log_softmax.int cumsum cumprod sum sum.dim_IntList"
 _MACHINERY = str(Path(torch.__file__).parent), __file__, str(Path(__file__).with_name("ledger.py"))
 _DATA: Any = Tensor.data
-_HOPPER = 9, 132  # compute capability and multiprocessors, which choose tiles and change no size
+_HOPPER = 9, MULTIPROCESSORS  # its compute capability; these choose tiles
 
 
 class UntraceableError(Exception):

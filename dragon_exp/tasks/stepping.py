@@ -1,12 +1,23 @@
 """A whole update with its task's part in it, for the Trainer, probes of memory and plans."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 
+from dragon_exp.config.fields import Custom
 from dragon_exp.config.schema import Config
+from dragon_exp.runtime.devices import deterministic_kernels
 from dragon_exp.runtime.step import Engine, LossScale, MicroBatch, Outcome, compute_gradients
 from dragon_exp.tasks.contracts import Committing
 from dragon_exp.tasks.objective import Objective
+
+
+def is_deterministic(config: Config, accelerator: str) -> bool:
+    """What `trainer.deterministic` becomes. torch refuses an operator that has no such kernel."""
+    if config.trainer.deterministic != "auto":
+        return config.trainer.deterministic
+    own_code = isinstance(config.model, Custom) or isinstance(config.task, Custom)
+    return accelerator != "mps" and not own_code
 
 
 class Stepper:
@@ -15,6 +26,8 @@ class Stepper:
     def __init__(self, config: Config, objective: Objective, reads_values: bool = True) -> None:
         self.config, self.loss_scale, task = config, LossScale(), objective.task
         self._scales = objective.precision == "fp16" and reads_values
+        repeats = is_deterministic(config, objective.device.type)
+        self._kernels = deterministic_kernels if repeats else nullcontext
         self._commit = task.commit_step if isinstance(task, Committing) else None
 
     def take(
@@ -25,7 +38,11 @@ class Stepper:
         before_update: Callable[[], None] = lambda: None,
     ) -> Outcome:
         gradients = partial(compute_gradients, engine, passes, self.config.optimizer)
-        outcome = self.loss_scale.attempt(engine, step, gradients) if self._scales else gradients()
+        with self._kernels():
+            if self._scales:
+                outcome = self.loss_scale.attempt(engine, step, gradients)
+            else:
+                outcome = gradients()
         before_update()
         engine.update()
         if self._commit:

@@ -23,6 +23,7 @@ from dragon_exp.optim.build import muon_matrices
 from dragon_exp.optim.groups import Groups
 from dragon_exp.runtime.devices import device_name
 from dragon_exp.tasks.capture import uses_program
+from dragon_exp.tasks.stepping import is_deterministic
 from dragon_exp.workflows.lowbit import lowbit_spec
 
 _PACKAGES = ("dragon-exp", "torch", "lightning", "hydra-core", "deepspeed", "triton", "wandb")
@@ -59,6 +60,7 @@ def describe(config: Config, layout: Layout, model: nn.Module, dataset: Dataset)
             "precision": layout.precision,
             "compile": config.trainer.compile,
             "capture": capture,
+            "deterministic": is_deterministic(config, layout.accelerator),
             "lean": config.memory.lean,
         },
         "state_layout": state_layout(config, model),
