@@ -4,8 +4,8 @@ defaults:
   - _self_
   - model: dragon_tiny
   - data: text
-  - task: lm
   - optimizer: adamw
+  - task: lm
   - schedule: cosine
   - freeze: none
   - parallel: single
