@@ -4,6 +4,7 @@ import logging
 import math
 import sys
 import time
+from collections import deque
 from datetime import timedelta
 from typing import Any
 
@@ -23,7 +24,8 @@ class ProgressReport(StepCallback):
         self._printed = -math.inf
 
     def on_fit_start(self, *_: Any) -> None:
-        self._start: tuple[int, float] | None = None
+        self._first_step = self.module.step
+        self._marks = deque[tuple[int, float]]()  # steps with a row, and their times
         if sys.stdout.isatty():
             columns = (MofNCompleteColumn(), BarColumn(20), TextColumn("{task.description}"))
             self.bar = Progress(*columns, transient=True, refresh_per_second=4)
@@ -37,7 +39,6 @@ class ProgressReport(StepCallback):
 
     def on_step_end(self) -> None:
         module, row, now = self.module, self.module.row, time.monotonic()
-        self._start = self._start or (module.step, now)
         if self.bar:
             self.bar.update(self._task, completed=module.step)
         if not module.writes_row:
@@ -52,8 +53,7 @@ class ProgressReport(StepCallback):
         ):
             if key in row:
                 parts.append(form.format(row[key]))
-        if self._start[0] < module.step < total:
-            pace = (now - self._start[1]) / (module.step - self._start[0])
+        if (pace := self._pace(module.step, now)) and module.step < total:
             parts.append(f"{timedelta(seconds=round(pace * (total - module.step)))} left")
         if self.bar:
             self.bar.update(self._task, description="  ".join(parts))
@@ -61,6 +61,14 @@ class ProgressReport(StepCallback):
         self._printed = now if shown else self._printed
         line = f"step {module.step:>{len(str(total))}}/{total}  {'  '.join(parts)}"
         log.log(logging.INFO if shown else logging.DEBUG, line)
+
+    def _pace(self, step: int, now: float) -> float | None:
+        """Seconds a step, over the later half of this launch: the first compile and fill caches."""
+        marks = self._marks
+        marks.append((step, now))
+        while len(marks) > 2 and marks[1][0] <= (self._first_step + step) / 2:
+            marks.popleft()
+        return (now - marks[0][1]) / (step - marks[0][0]) if step > marks[0][0] else None
 
     def teardown(self, *_: Any, **__: Any) -> None:
         if self.bar:

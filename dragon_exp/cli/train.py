@@ -2,6 +2,7 @@
 
 import argparse
 import textwrap
+from importlib import metadata
 
 from dragon_exp.cli.closing import continuation, print_next, shown
 from dragon_exp.cli.options import COMMANDS, PROGRAM, Parser, add_config, config_of
@@ -22,7 +23,7 @@ EXAMPLES = [
     "data.path=my_texts/ trainer.max_steps=2000 run.name=first",
     "model=gpt_tiny optimizer=muon optimizer.lr=3e-3",
     "parallel=fsdp",
-    "run.init_from=outputs/first +groups.embed.freeze_until=100",
+    "run.init_from=outputs/first groups.embed.freeze_until=100",
     "-m optimizer=adamw,muon optimizer.lr=1e-3,3e-3 seed=0,1",
     "-m -cn lr_grid --jobs auto",
     "generate outputs/latest --prompt 'def '",
@@ -57,6 +58,7 @@ def parser() -> Parser:
     add("--multirun", "-m", action="store_true", help="sweep over KEY=A,B and KEY=range(1,4)")
     add("--jobs", "-j", type=_jobs, metavar="N", help="jobs side by side; auto is one a GPU")
     add("--sweeps-dir", action="store_true", help="print the folder of the ready sweeps")
+    add("--version", action="store_true", help="print the version")
     add("--cfg", "-c", choices=["job"], help="print the config, and do not train")
     add("--resolve", action="store_true", help=argparse.SUPPRESS)  # it always is
     return parser
@@ -69,8 +71,8 @@ def _jobs(text: str) -> int | str:
 
 
 def run(options: argparse.Namespace) -> int:
-    if options.sweeps_dir:
-        print(SWEEPS)
+    if options.sweeps_dir or options.version:
+        print(SWEEPS if options.sweeps_dir else metadata.version("dragon-exp"))
         return 0
     if options.multirun:
         from dragon_exp.cli import multirun
@@ -102,6 +104,8 @@ def _close(result: Result, options: argparse.Namespace, config: Config) -> None:
             f"Validation loss: {first:.4f} at the start, {last['val/loss']:.4f} last, "
             f"{best['val/loss']:.4f} best (step {best['step']})."
         )
+        if first < best["val/loss"]:
+            log.warning("No validation was as good as the first. Try a lower optimizer.lr.")
     path = shown(result.dir)
     own = ["--config-dir", options.config_dir] if options.config_dir else []
     own = [*own, "--trust-code"] if any(custom_nodes(config)) else []

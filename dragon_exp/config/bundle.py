@@ -61,6 +61,8 @@ def read_bundle(name: str) -> Bundle:
 
 
 def _bundle(raw: Any, default_name: str) -> Bundle:
+    if isinstance(raw, dict) and raw.keys() & {"defaults", "hydra"}:
+        raise UsageError("this is a sweep or a config, not a bundle. Name it with -m -cn, or -cn.")
     _check_keys(raw, ["name", "stages", "overrides", "bundle_format"], "a bundle")
     if raw.get("bundle_format", str(FILE_FORMAT)) != str(FILE_FORMAT):
         raise UsageError(

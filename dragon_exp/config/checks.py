@@ -31,8 +31,8 @@ def _model(config: Config) -> None:
         key = "n_neurons" if isinstance(model, DragonConfig) else "n_embd"
         if getattr(model, key) % (2 * model.n_head):
             raise UsageError(
-                f"model.{key} ({getattr(model, key)}) must be a multiple of twice model.n_head "
-                f"({2 * model.n_head}), since each head rotates pairs."
+                f"model.{key} ({getattr(model, key)}) must be a multiple of {2 * model.n_head}, "
+                "which is twice model.n_head, since each head rotates pairs."
             )
     if isinstance(model, DragonConfig) and model.decay_slopes is not None:
         if model.decay == "none":

@@ -1,6 +1,7 @@
 """Hydra composition, with overrides taken as people type them and errors they can act on."""
 
 import re
+import shlex
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -168,7 +169,15 @@ def _open_groups(folder: Path, name: str, overrides: list[str]) -> tuple[str, li
     file = folder / f"{name}.yaml"
     if not file.is_file():
         raise UsageError(f"There is no config {file}.")
-    node = cast(dict[str, Any], OmegaConf.to_container(OmegaConf.load(file)))
+    node: Any = OmegaConf.to_container(OmegaConf.load(file))
+    if not isinstance(node, dict):
+        raise UsageError(f"{file} is a list. A config is a mapping, as `--cfg job` prints one.")
+    for key, kind, command in (
+        ("stages", "a bundle", "python -m dragon_exp bundle"),
+        ("program", "a sweep for W&B's server", "wandb sweep"),
+    ):
+        if key in node:
+            raise UsageError(f"{name} is {kind}. Run it as: {command} {shlex.quote(str(file))}")
     if "defaults" in node:
         return name, overrides
     chosen = {override.partition("=")[0] for override in overrides} & group_choices().keys()
@@ -209,6 +218,8 @@ def _as_typed(override: str) -> str:
     key, equals, value = override.partition("=")
     if key.startswith("~"):
         return override
+    if not equals and override.endswith(".yaml"):
+        raise UsageError(f"To train from a config file, write -cn {override}.")
     if not equals:
         raise UsageError(f"{override} is not an override. Write KEY=VALUE; see --help.")
     key = key.lstrip("+")
@@ -243,6 +254,9 @@ def _explained(overrides: Sequence[str]) -> Iterator[None]:
                 raise UsageError(
                     f"{group}={choice} needs an extra. In the checkout: pip install '.[{extra}]'"
                 ) from None
+        given = dict(override.lstrip("+").partition("=")[::2] for override in overrides)
+        if group.partition("/")[0] == "data" and re.search("[./]", given.get("data", "")):
+            raise UsageError(f"For your own files, write data.path={given['data']}.") from None
         options = [name for name in error.options or [] if not name.startswith(("base_", "_"))]
         if not options:
             raise UsageError(str(error).partition("\n")[0]) from None

@@ -1,6 +1,7 @@
 """Users' own classes, named by `_target_`."""
 
 import inspect
+import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +12,9 @@ from dragon_exp.config.compose import escaped
 from dragon_exp.config.fields import Custom
 from dragon_exp.config.schema import Config
 from dragon_exp.errors import UsageError
+
+# It would print its own account of a target that fails to load, before ours.
+logging.getLogger("hydra.utils").addHandler(logging.NullHandler())
 
 
 def load_target(node: Custom, key: str) -> tuple[Any, dict[str, Any]]:

@@ -33,6 +33,12 @@ _KINDS: dict[type, str] = {
     bool: "true or false",
     str: "text",
 }
+_LIGHTNING_WORDS = {
+    "gpu": "cuda",
+    "bf16-mixed": "bf16",
+    **dict.fromkeys(("16", "16-mixed"), "fp16"),
+    **dict.fromkeys(("32", "32-true"), "fp32"),
+}
 
 hints: Callable[[Any], dict[str, Any]] = cache(typing.get_type_hints)
 
@@ -101,15 +107,16 @@ def unknown_key(key: str, others: typing.Iterable[str] = ()) -> UsageError:
     return UsageError(f"There is no key {key}.{near} See --help.")
 
 
-def _mapping(raw: Any, path: str) -> Mapping[str, Any]:
+def _mapping(raw: Any, path: str, keys: typing.Iterable[str] = ()) -> Mapping[str, Any]:
     if not isinstance(raw, Mapping):
-        raise UsageError(f"{path} must be a mapping of keys, not {raw!r}. Set {path}.KEY=VALUE.")
+        key = next(iter(keys), "KEY")
+        raise UsageError(f"{path} must be a mapping of keys, such as {path}.{key}, not {raw!r}.")
     return raw
 
 
 def _build(cls: Any, raw: Any, path: str) -> Any:
     node, keys = cls(), keys_of(cls)
-    for name, value in _mapping(raw, path).items():
+    for name, value in _mapping(raw, path, keys).items():
         key = f"{path}.{name}".lstrip(".")
         if name == "schedule" and value is not None:
             node.schedule = parse_choice("schedule", value, key)
@@ -159,7 +166,7 @@ def _value(raw: Any, hint: Any, key: Key, path: str) -> Any:
     try:
         value = _convert(raw, hint)
     except TypeError:
-        near = suggest(raw, _words(hint)) if isinstance(raw, str) else ""
+        near = suggest(_LIGHTNING_WORDS.get(str(raw), str(raw)), _words(hint))
         raise UsageError(f"{path} must be {describe(hint)}, not {raw!r}.{near}") from None
     for number in value if isinstance(value, list | tuple) else [value]:
         for option, (words, holds) in _LIMITS.items():

@@ -42,7 +42,8 @@ def opened(file: Path, encoding: str | None) -> Iterator[IO[Any]]:
     except UnicodeError as error:
         raise UsageError(
             f"{file} is not {encoding} text ({getattr(error, 'reason', error)}). Set data.encoding "
-            "to its encoding, such as cp1252 or utf-16, or leave it out of the path."
+            "to its encoding, such as cp1252 or utf-16, or leave it out with a glob such as "
+            "'texts/**/*.txt'."
         ) from None
     except (OSError, EOFError, zlib.error) as error:
         raise UsageError(f"Cannot read {file}: {getattr(error, 'strerror', 0) or error}.") from None

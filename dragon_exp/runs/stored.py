@@ -8,6 +8,7 @@ from typing import Literal
 from safetensors import SafetensorError, safe_open
 
 from dragon_exp.config.parse import parse
+from dragon_exp.config.run import RunConfig
 from dragon_exp.config.schema import Config
 from dragon_exp.errors import UsageError
 from dragon_exp.runs.checkpoints import MANIFEST, TOKENIZER, Checkpoint, newest_whole
@@ -70,6 +71,10 @@ def find_stored(name: str | Path) -> Stored:
         return Stored.of(checkpoint)
     if folder.holds_run():
         raise UsageError(f"The run {name} has no checkpoint yet.")
+    if jobs := sorted(each.parent.name for each in path.glob("*/spec.json")):
+        raise UsageError(f"{name} holds several runs. Name one, such as {Path(name, jobs[0])}.")
+    if not path.exists() and (named := Path(RunConfig().root, name)).exists():
+        raise UsageError(f"{name} does not exist. Did you mean {named}?")
     problem = "is not" if path.exists() else "does not exist. Name"
     raise UsageError(f"{name} {problem} a run folder, a checkpoint or an exported file.")
 

@@ -58,7 +58,7 @@ def run_sweep(
     refuse_launchers("sweep")
     sources = dataclasses.replace(sources, multirun=True)
     config, fixed, axes = _read(overrides, sources)
-    folder = RunFolder.of(parse({"run": resolve(config.run)}).run)
+    folder = RunFolder.of(parse({"run": resolve(config.get("run") or {})}).run)
     config.hydra.sweep.dir = escaped(str(folder.path))
     runner: Pool | Submitter = Pool(side_by_side)
     if not config.hydra.launcher._target_.endswith(".BasicLauncher"):

@@ -17,6 +17,7 @@ FILES = {
     "prompts.jsonl": b'{"prompt": "' + b"a" * 500 + b'", "completion": ""}\n',
     "cut.txt.gz": b"\x1f\x8b\x08\x00",
     "odd.bin": b"\0" * 501,
+    "list.yaml": b"- seed=1",
     "gpt2.bin": b"\x50\xc4" * 500,
 }
 CASES = {
@@ -25,6 +26,15 @@ CASES = {
     "+trainer.max_step=1": r"Did you mean trainer.max_steps\?",
     "parallel=fdsp": r"Did you mean fsdp\?",
     "trainer.precision=bf61": r"Did you mean bf16\?",
+    "trainer.accelerator=gpu": r"Did you mean cuda\?",
+    "trainer.precision=16": r"Did you mean fp16\?",
+    "model.quant=int8": "such as model.quant.weights",
+    "data=my_texts/": "write data.path=my_texts/",
+    "data=short.txt": "write data.path=short.txt",
+    "mine.yaml": "write -cn mine.yaml",
+    "-cn list.yaml": "list.yaml is a list",
+    "-m -cn sudoku": "is a bundle. .* dragon_exp bundle .*sudoku.yaml",
+    "-m -cn wandb_agent": "wandb sweep .*wandb_agent.yaml",
     "groups.embed.freeze_untill=3": r"Did you mean groups.embed.freeze_until\?",
     "trainer.max_steps=many": "trainer.max_steps must be a whole number, not 'many'",
     "trainer.max_steps=true": "must be a whole number",
@@ -34,7 +44,7 @@ CASES = {
     "optimizer.lr=-1": "optimizer.lr must be at least 0",
     "optimizer.betas=[0.9]": "a list of 2 values",
     "optimizer.clip_value=1": "both set",
-    "model.n_neurons=70": r"model.n_neurons \(70\) must be a multiple",
+    "model.n_neurons=70": r"model.n_neurons \(70\) must be a multiple of 4, which is twice",
     "data.micro_batch_size=3": r"must be a multiple of data.micro_batch_size \(3\)",
     "parallel=ddp parallel.devices=3": r"data.batch_size \(8\) must be a multiple",
     "parallel.devices=2": "use parallel=ddp",
@@ -89,6 +99,8 @@ def test_bad_training_input(lab, case, capsys, monkeypatch):
     [
         ("genrate x", "Did you mean generate?"),
         ("eval nowhere", "does not exist"),
+        ("eval {run}/..", "holds several runs. Name one, such as"),
+        ("bundle lr_grid", "is a sweep or a config, not a bundle"),
         ("eval {run} --data nowhere", "--data=nowhere does not exist"),
         ("generate {run} --top-p 2", "top-p must be"),
         ("generate {run} --temperature nan", "temperature must be"),
@@ -101,3 +113,17 @@ def test_bad_input_to_other_commands(shared_lab, command, message, capsys):
     run = shared_lab.reference().path
     assert main([word.format(run=run) for word in command.split()]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_runs_name_is_pointed_to_its_folder(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "outputs" / "first").mkdir(parents=True)
+    assert main(["generate", "first"]) == 2
+    assert "Did you mean outputs/first?" in capsys.readouterr().err
+
+
+def test_a_run_that_made_its_model_worse_says_so(lab, shared_lab, capsys):
+    source = f"run.init_from={shared_lab.reference().path}"
+    for rate, is_worse in (("1", True), ("1e-3", False)):
+        assert main(lab.overrides(source, f"optimizer.lr={rate}", name=rate)) == 0
+        assert ("as good as the first" in capsys.readouterr().err) == is_worse

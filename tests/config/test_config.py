@@ -1,17 +1,22 @@
+import re
 import subprocess
 import sys
+from itertools import product
 
 import pytest
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
 import dragon_exp
 from dragon_exp import UsageError
-from dragon_exp.config.compose import escaped, group_choices, unescaped
+from dragon_exp.config.bundle import read_bundle
+from dragon_exp.config.compose import SWEEPS, Sources, escaped, group_choices, unescaped
 from dragon_exp.config.layout import Machine, resolve_layout
 from dragon_exp.config.parse import parse, to_dict
 from dragon_exp.config.tags import differences, result_keys
-from dragon_exp.workflows.configure import checked
+from dragon_exp.models.build import outline
+from dragon_exp.workflows.configure import checked, configure
 
 CHOICES = [f"{g}={c}" for g, choices in group_choices().items() for c in choices if c != "custom"]
 NEEDS = {
@@ -33,6 +38,41 @@ def test_every_choice_composes_and_fits_a_cpu(choice):
     typed = config(*NEEDS.get(choice, []), choice)
     assert parse(to_dict(typed)) == typed
     assert resolve_layout(typed, Machine()).accelerator == "cpu"
+
+
+@pytest.mark.parametrize("file", sorted(SWEEPS.glob("*.yaml")), ids=lambda file: file.stem)
+def test_every_job_of_every_ready_sweep_and_bundle_composes(file):
+    raw = yaml.safe_load(file.read_text(encoding="utf-8"))
+    if "stages" in raw:
+        bundle = read_bundle(file.stem)
+        jobs = [[*bundle.overrides, *stage.overrides] for stage in bundle.stages]
+    else:
+        if "program" in raw:
+            axes = {
+                k: v.get("values") or [v["min"], v["max"]] for k, v in raw["parameters"].items()
+            }
+        else:
+            params = raw["hydra"]["sweeper"]["params"].items()
+            # An interval is tried at its ends.
+            axes = {k: re.findall(r"[\w.-]+", v.rpartition("(")[2]) for k, v in params}
+        jobs = list(product(*([f"{key}={x}" for x in values] for key, values in axes.items())))
+    sources = Sources(config_name=file.stem if "hydra" in raw else "config", multirun=True)
+    configs = [repr(checked(configure(job, sources))) for job in jobs]
+    assert len(set(configs)) == len(jobs) > 1
+
+
+def test_the_studys_pairs_match_in_parameters_and_tokens():
+    for size, parameters in (("1m", 851_968), ("3m", 3_276_800)):
+        dragon, gpt = (config(f"experiment=study_{name}_{size}") for name in ("dragon", "gpt"))
+        assert (dragon.data, dragon.trainer) == (gpt.data, gpt.trainer)
+        for each in (dragon, gpt):
+            assert sum(p.numel() for p in outline(each.model, 256).parameters()) == parameters
+
+
+def test_gdpo_starts_from_a_fine_tuning_rate_with_any_optimizer():
+    gdpo = ["task=gdpo", "data=sudoku"]
+    assert config(*gdpo).optimizer.lr == config(*gdpo, "optimizer=muon").optimizer.lr == 1e-4
+    assert config(*gdpo, "optimizer.lr=0.5").optimizer.lr == 0.5
 
 
 @pytest.mark.parametrize(

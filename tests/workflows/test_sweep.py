@@ -7,6 +7,7 @@ import shutil
 import signal
 import threading
 from contextlib import suppress
+from importlib.metadata import version
 from pathlib import Path
 
 import psutil
@@ -188,9 +189,18 @@ def test_a_ready_grid_runs_as_its_header_says(lab, name, count):
     assert f"{count} jobs" in text
 
 
+def test_a_config_that_sets_only_a_few_keys_is_swept(lab, monkeypatch):
+    monkeypatch.chdir(lab.folder)
+    Path("mine.yaml").write_text("trainer: {max_steps: 1}\nlogger: {name: none}\n")
+    assert main(["-m", "-cn", "mine.yaml", f"data.path={lab.text}", "seed=0,1"]) == 0
+    [folder] = Path("outputs").glob("*/sweep.json")
+    assert statuses(folder.parent) == {"seed=0": "finished", "seed=1": "finished"}
+
+
 def test_the_wheel_has_the_ready_sweeps(lab, site):
     folder = Path(site.python(lab.folder, "-m", "dragon_exp", "--sweeps-dir").strip())
     assert folder.is_relative_to(site.path)
+    assert site.python(lab.folder, "-m", "dragon_exp", "--version").strip() == version("dragon-exp")
     assert {file.name for file in folder.glob("*.yaml")} == {f.name for f in SWEEPS.glob("*.yaml")}
 
 
