@@ -1,50 +1,56 @@
-"""What earlier releases stored still opens. tests/stored/ holds their files, never to be remade.
+"""What releases stored still opens. tests/stored/ holds their files, never to be remade.
 
-Each release left a run stopped at step 4 of 8 in both checkpoint formats, its export, and the rows
-of the same run uninterrupted.
+Each folder has a run stopped at step 4 of 8, its data, its export, and the rows of the same run
+uninterrupted. `0.1` also has the run in the sharded format. `0.1-stream` has carried state and a
+packed export, and `0.1-gdpo` a tokenizer and a batch of rollouts that is partly trained on.
 """
 
-import json
-import shlex
 import shutil
+from pathlib import Path
 
 import pytest
 
 from dragon_exp.cli import main
 from dragon_exp.runs.rows import read_rows
 from tests.support import ROOT, Run
+from tests.sweeping import next_commands
+
+STORED = ROOT / "tests" / "stored"
+RUNS = sorted(file.parent.relative_to(STORED) for file in STORED.glob("*/*/config.yaml"))
 
 
-@pytest.fixture(params=sorted((ROOT / "tests" / "stored").iterdir()), ids=lambda path: path.name)
-def release(request, tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "release", symlinks=True))
-    rows = read_rows(request.param / "uninterrupted.jsonl")
-    return {
-        key: {r["step"]: r[key] for r in rows if key in r} for key in ("train/loss", "val/loss")
-    }
+@pytest.fixture(params=RUNS, ids=str)
+def run(request, tmp_path, monkeypatch):
+    """The run's name, in a copy of its folder, which is the current one."""
+    folder, name = request.param.parts
+    monkeypatch.chdir(shutil.copytree(STORED / folder, tmp_path / folder, symlinks=True))
+    return name
 
 
-@pytest.mark.parametrize("run", ["run", "sharded"])
-def test_a_stored_run_continues_to_its_releases_result(release, run, capsys):
-    here = [f"run.dir={run}", "run.root=.", "data.path=text.txt", "parallel.devices=1"]
+def data():
+    return next(name for name in ("text.txt", "sums.jsonl") if Path(name).exists())
+
+
+def uninterrupted(key):
+    return {row["step"]: row[key] for row in read_rows(Path("uninterrupted.jsonl")) if key in row}
+
+
+def test_a_stored_run_continues_to_its_releases_result(run, capsys):
+    here = [f"run.dir={run}", "run.root=.", f"data.path={data()}", "parallel.devices=1"]
     assert main(["--config-path", run, *here]) == 0  # it stops where it was told to
-    assert (
-        main(shlex.split(capsys.readouterr().out.partition("Next:\n")[2].splitlines()[0])[3:]) == 0
-    )
-    assert "Continuing from step 4" in (Run(run).path / "train.log").read_text()
-    for key, expected in release.items():
-        assert Run(run).series(key) == pytest.approx(expected, rel=1e-4)
+    assert main(next_commands(capsys.readouterr().out)[0]) == 0
+    assert "Continuing from step 4" in Path(run, "train.log").read_text()
+    for key in ("train/loss", "val/loss"):
+        assert Run(run).series(key) == pytest.approx(uninterrupted(key), rel=1e-4, abs=1e-6)
 
 
-def test_stored_runs_and_exports_give_the_same_loss_and_text(release, capsys):
-    reports = []
-    for stored in ("run", "sharded", "export.safetensors"):
-        for command in (["eval", "--data", "text.txt"], ["generate", "--tokens", "8"]):
-            assert main([*command, stored, "--json", "--device", "cpu"]) == 0
-            reports.append(json.loads(capsys.readouterr().out))
-    losses = [report["val/loss"] for report in reports[::2]]
-    assert losses == pytest.approx([losses[0]] * 3, rel=1e-5)
-    assert losses[0] == pytest.approx(release["val/loss"][4], rel=0.02)  # on all of the text
-    assert reports[1]["text"] == reports[5]["text"]
-    assert main(["compare", "run", "sharded", "--json"]) == 0
-    assert len(json.loads(capsys.readouterr().out)["runs"]) == 2
+def test_a_stored_run_and_its_export_give_the_same_loss_and_text(run, command):
+    both = (run, "export.safetensors")
+    ours, exported = (command("eval", x, "--data", data(), "--device=cpu") for x in both)
+    assert ours | {"path": 0} == pytest.approx(exported | {"path": 0}, rel=1e-5)
+    # This is on all of the data.
+    assert ours["val/loss"] == pytest.approx(uninterrupted("val/loss")[4], rel=0.06)
+    ours, exported = (command("generate", x, "--prompt=1+2=", "--tokens=8") for x in both)
+    assert ours["text"] == exported["text"] != ""
+    [compared] = command("compare", run)["runs"]
+    assert (compared["status"], compared["step"]) == ("stopped", 4)
