@@ -1,4 +1,4 @@
-# Dragon against GPT at two sizes, each at its tuned rate, over three seeds: 12 jobs, for a GPU.
+# Dragon against GPT at two sizes, each tuned, over three seeds: 12 jobs, for a GPU.
 #   python -m dragon_exp -m -cn study run.dir=outputs/study
 #   python -m dragon_exp compare outputs/study --html study.html
 defaults:

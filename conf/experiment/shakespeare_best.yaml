@@ -7,9 +7,9 @@ defaults:
 model:
   n_layer: 6
   n_embd: 128
-  dropout: 0.3
+  dropout: 0.45
 optimizer:
   lr: 6e-3
-  weight_decay: 0.8
+  weight_decay: 1.6
 trainer:
-  max_steps: 1500
+  max_steps: 3000

@@ -8,7 +8,6 @@ defaults:
 model:
   n_layer: 4
   n_head: 4
-  dropout: 0.1
 data:
   seq_len: 256
   batch_size: 32

@@ -7,5 +7,6 @@ defaults:
 model:
   n_embd: 128
   n_neurons: 2048
+  dropout: 0.1
 optimizer:
   lr: 3.2e-2

@@ -7,5 +7,6 @@ defaults:
 model:
   n_embd: 256
   n_neurons: 4096
+  dropout: 0.3
 optimizer:
   lr: 3.2e-2

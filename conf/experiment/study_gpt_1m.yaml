@@ -7,5 +7,6 @@ defaults:
 model:
   n_embd: 128
   n_neurons: null
+  dropout: 0
 optimizer:
-  lr: 8e-3
+  lr: 1.6e-2

@@ -7,5 +7,6 @@ defaults:
 model:
   n_embd: 256
   n_neurons: null
+  dropout: 0.1
 optimizer:
-  lr: 8e-3
+  lr: 4e-3
