@@ -1,9 +1,6 @@
 """Weights & Biases, as a copy of metrics.jsonl that can fail without harm."""
 
-import hashlib
 import html
-import json
-import os
 import shlex
 import shutil
 import time
@@ -12,20 +9,17 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, cast
 
-import yaml
 from lightning.pytorch.loggers import Logger
 
-from dragon_exp.config.parse import to_dict
+from dragon_exp.callbacks.wandb_identity import identity
 from dragon_exp.config.run import WandbConfig
 from dragon_exp.config.schema import Config
-from dragon_exp.config.tags import flattened, result_keys
 from dragon_exp.runs.checkpoints import Checkpoint, without_carried
 from dragon_exp.runs.console import log
 from dragon_exp.runs.files import read_json, write_json
-from dragon_exp.runs.folder import RunFolder, agent_run
+from dragon_exp.runs.folder import RunFolder
 from dragon_exp.runs.media import Histogram, Media, Picture, Table, Video
 from dragon_exp.runs.rows import Row, read_rows
-from dragon_exp.runs.sweep_ledger import job_name
 
 _PATIENCE_SECONDS = 30
 _QUICK_SECONDS = 0.2
@@ -103,7 +97,7 @@ class WandbLogger(Logger):
                 if segment.name not in self._segments:
                     shutil.rmtree(segment)
         self.run = wandb.init(
-            **self._identity(),
+            **identity(self.config, self.folder),
             group=self.options.group,
             tags=self.config.run.tags or None,
             allow_val_change=True,
@@ -128,20 +122,6 @@ class WandbLogger(Logger):
         samples = read_rows(self.folder.samples_file)
         for step in sorted({*rows, *(sample["step"] for sample in samples)}):
             self.log_step(step, rows.get(step, {}), [s for s in samples if s["step"] == step])
-
-    def _identity(self) -> dict[str, Any]:
-        """Which W&B run this is. Under `wandb agent`, W&B reads that from the environment."""
-        spec, options = self.folder.spec(), self.options
-        config = to_dict(self.config) | {"derived": _derived(self.config, spec)}
-        if not agent_run():
-            project = options.project or os.environ.get("WANDB_PROJECT") or "dragon_exp"
-            where = {"id": spec["id"], "project": project, "entity": options.entity}
-            return where | {"name": self.config.run.name, "config": config}
-        name = self.config.run.name
-        if name == self.folder.path.name == os.environ["WANDB_RUN_ID"]:
-            name = _agents_point() or name
-        # The agent's keys are dotted, and its `optimizer: muon` would hide a nested node.
-        return {"name": name, "config": flattened(config)}
 
     def log_step(
         self,
@@ -245,24 +225,3 @@ def _shown(wandb: Any, item: Media) -> Any:
             return wandb.Video(str(path), format=path.suffix[1:])
         case Table(columns, rows):
             return wandb.Table(columns=list(columns), data=[list(row) for row in rows])
-
-
-def _derived(config: Config, spec: Mapping[str, Any]) -> dict[str, Any]:
-    """What runs are filtered and grouped by, and no single key says."""
-    keys = result_keys(config) | {"seed": None, "data": spec["data"]["fingerprint"]}
-    return {
-        "condition": hashlib.sha256(
-            json.dumps(keys, sort_keys=True, default=str).encode()
-        ).hexdigest()[:8],
-        "parameters": spec["model"]["parameters"],
-        "world_size": spec["layout"]["world_size"],
-        "data_fingerprint": spec["data"]["fingerprint"],
-    }
-
-
-def _agents_point() -> str | None:
-    """A name from the values that the agent chose."""
-    file = Path(os.environ.get("WANDB_SWEEP_PARAM_PATH", ""))
-    chosen = yaml.safe_load(file.read_bytes()) if file.is_file() else {}
-    point = {key: entry["value"] for key, entry in chosen.items() if isinstance(entry, dict)}
-    return job_name(point, {}) if point else None

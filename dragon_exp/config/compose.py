@@ -1,4 +1,4 @@
-"""Hydra composition, with overrides taken as people type them and errors they can act on."""
+"""Hydra composition, with overrides taken as people type them."""
 
 import re
 import shlex
@@ -11,16 +11,13 @@ from pathlib import Path
 from typing import Any, cast
 
 import hydra
-import yaml
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.types import Quote, QuotedString
-from hydra.core.plugins import Plugins
-from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf, open_dict
-from omegaconf.errors import OmegaConfBaseException
 
-from dragon_exp.config.parse import alternatives, known_keys, to_dict, unknown_key
+from dragon_exp.config.hydra_errors import explained
+from dragon_exp.config.parse import alternatives, known_keys, to_dict
 from dragon_exp.config.schema import CHOICES, Config
 from dragon_exp.errors import UsageError, suggest
 
@@ -99,7 +96,7 @@ def compose_with_hydra(
     primary, name = _primary(sources)
     others = [folder for folder in [*_given(sources), CONF] if folder != primary]
     search = ",".join(quote(f"file://{folder}") for folder in others)
-    with _own_hydra(primary), _explained(overrides):
+    with _own_hydra(primary), explained(overrides, group_choices()):
         if (primary, name) != (CONF, "config"):
             name, typed = _open_groups(primary, name, typed)
         return hydra.compose(name, [*typed, f"hydra.searchpath=[{search}]"], True)
@@ -109,7 +106,7 @@ def resolve(config: Mapping[Any, Any]) -> dict[str, Any]:
     """A plain mapping, with interpolations filled in."""
     if not isinstance(config, DictConfig):
         return dict(config)
-    with _explained([]):
+    with explained():
         plain = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     return cast(dict[str, Any], plain)
 
@@ -236,51 +233,3 @@ def _as_typed(override: str) -> str:
         items = [item.strip() for item in value.removeprefix("[").removesuffix("]").split(",")]
         value = f"[{','.join(quote(item) for item in items if item)}]"
     return f"++{key}={value}"
-
-
-def _has(extra: str) -> bool:
-    plugins = Plugins.instance().discover()
-    return any(extra in plugin.__module__ for plugin in plugins)
-
-
-@contextmanager
-def _explained(overrides: Sequence[str]) -> Iterator[None]:
-    try:
-        yield
-    except MissingConfigException as error:
-        group, _, choice = (error.missing_cfg_file or "").rpartition("/")
-        for extra in ("optuna", "submitit"):
-            if group.startswith("hydra/") and choice.startswith(extra) and not _has(extra):
-                raise UsageError(
-                    f"{group}={choice} needs an extra. In the checkout: pip install '.[{extra}]'"
-                ) from None
-        given = dict(override.lstrip("+").partition("=")[::2] for override in overrides)
-        if group.partition("/")[0] == "data" and re.search("[./]", given.get("data", "")):
-            raise UsageError(f"For your own files, write data.path={given['data']}.") from None
-        options = [name for name in error.options or [] if not name.startswith(("base_", "_"))]
-        if not options:
-            raise UsageError(str(error).partition("\n")[0]) from None
-        raise UsageError(
-            f"There is no {group}={choice}.{suggest(choice, options)} "
-            f"The choices: {', '.join(options)}."
-        ) from None
-    except OverrideParseException as error:
-        raise UsageError(
-            f"Cannot read the override {error.override}. Quote its value twice: KEY=\"'VALUE'\"."
-        ) from None
-    except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeError) as error:
-        if found := re.match(
-            r"Could not override '(.+?)'\.\s+To append to your config", str(error)
-        ):
-            advice = unknown_key(found[1], group_choices())
-            if any(re.search(r"=custom$|_target_=", override) for override in overrides):
-                advice = UsageError(f"{advice} A key of your own class takes a +.")
-            raise advice from None
-        if found := re.match(
-            r"(?:Ambiguous value for argument|Sweep parameters) '\+*(.*)'", str(error)
-        ):
-            raise UsageError(
-                f"{found[1]} has several values. Give one. To sweep, add -m."
-            ) from None
-        cause = error if str(error) else error.__cause__
-        raise UsageError("\n".join(str(cause).strip().splitlines()[:4])) from None
