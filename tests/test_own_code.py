@@ -126,3 +126,10 @@ def test_deterministic_kernels_are_for_built_ins_unless_asked_for(lab, shared_la
         lab.train(*own, "trainer.deterministic=true", name="held")
     assert not torch.are_deterministic_algorithms_enabled()
     assert torch.utils.deterministic.fill_uninitialized_memory
+
+
+def test_an_error_in_a_users_module_is_located(lab, monkeypatch):
+    (lab.folder / "faulty.py").write_text("import torch\nclass Model(nn.Module): ...")
+    monkeypatch.syspath_prepend(lab.folder)
+    with pytest.raises(UsageError, match=r"'nn' is not defined. Correct .*faulty.py, line 2"):
+        lab.train("model=custom", "model._target_=faulty.Model")

@@ -15,7 +15,7 @@ from dragon_exp.runs.console import log
 from dragon_exp.runs.folder import RunFolder, to_yaml
 from dragon_exp.runs.job import Result
 from dragon_exp.runs.rows import read_rows
-from dragon_exp.workflows.cluster import find_launcher
+from dragon_exp.workflows.cluster import Launcher, find_launcher
 from dragon_exp.workflows.launch import launch
 
 EXAMPLES = [
@@ -87,11 +87,13 @@ def run(options: argparse.Namespace) -> int:
     result = launch(config)
     launcher = find_launcher()
     if launcher is None or launcher.rank == 0:
-        _close(result, options, config)
+        _close(result, options, config, launcher)
     return result.exit_code
 
 
-def _close(result: Result, options: argparse.Namespace, config: Config) -> None:
+def _close(
+    result: Result, options: argparse.Namespace, config: Config, launcher: Launcher | None
+) -> None:
     folder, last, best = RunFolder(result.dir), result.last, result.best
     for sample in read_rows(folder.samples_file):
         if sample["step"] == result.step:
@@ -116,4 +118,6 @@ def _close(result: Result, options: argparse.Namespace, config: Config) -> None:
         ["eval", path, *own],
         ["export", path, "--out", f"{path}/model.safetensors"],
     ]
+    if launcher and result.status == "stopped":
+        log.info(f"To continue on these ranks, start the first command below with {launcher.name}.")
     print_next(commands)

@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
@@ -23,11 +24,20 @@ def load_target(node: Custom, key: str) -> tuple[Any, dict[str, Any]]:
         target = hydra.utils.get_object(node._target_)
         nested = hydra.utils.instantiate(escaped(node.arguments), _convert_="all")
     except (ImportError, ValueError, InstantiationException) as error:
-        raise UsageError(
-            f"Cannot load {key}._target_={node._target_}: {error.__cause__ or error}. "
-            "It must be importable from the current folder, --config-dir or PYTHONPATH."
-        ) from None
+        cause = error.__cause__ or error
+        problem = f"Cannot load {key}._target_={node._target_}: {cause}."
+        raise UsageError(f"{problem} {_advice(cause)}") from None
     return target, nested
+
+
+def _advice(error: BaseException) -> str:
+    """A module that was found may fail on a line of its own."""
+    frames = traceback.extract_tb(error.__traceback__)
+    if found := next((frame for frame in frames if frame.name == "<module>"), None):
+        return f"Correct {found.filename}, line {found.lineno}."
+    if isinstance(error, SyntaxError):  # which says where
+        return "Correct it."
+    return "It must be importable from the current folder, --config-dir or PYTHONPATH."
 
 
 def instantiate(node: Custom, key: str, *args: Any, **offered: Any) -> Any:

@@ -131,6 +131,10 @@ def _rows(records: Iterable[Record], source: str, config: TextConfig) -> Iterato
 
 
 def _record(line: str, where: str) -> Record:
+    if line.lstrip().startswith("["):
+        raise UsageError(
+            f"{where} starts an array. Put one object on each line, as `jq -c '.[]' FILE` does."
+        )
     try:
         record = json.loads(line)
     except (ValueError, RecursionError) as error:

@@ -31,6 +31,7 @@ _READABLE = (
     *("avif", "bmp", "gif", "jfif", "jpeg", "jpg", "pgm", "png", "ppm", "tif", "tiff", "webp"),
 )
 _SUFFIXES = (*_READABLE, "heic", "heif", "jxl")  # photographs too, so an error beats leaving out
+_PHOTOMETRIC = 262  # the tag of a TIFF, which is 0 where 0 is white
 _NAMED = 5  # unreadable files in a message
 
 
@@ -79,22 +80,25 @@ def read_picture(file: Path, side: int) -> "Image":
     from PIL import Image, ImageOps, UnidentifiedImageError
 
     try:
-        with Image.open(file, formats=_FORMATS) as stored:
+        # Given a path, Pillow maps a grey TIFF into memory, and then turns it wrongly.
+        with file.open("rb") as stream, Image.open(stream, formats=_FORMATS) as stored:
             stored.draft(None, (side, side))  # a JPEG is then decoded no larger than is needed
-            image = _eight_bits(ImageOps.exif_transpose(stored))
+            is_negative = getattr(stored, "tag_v2", {}).get(_PHOTOMETRIC) == 0
+            image = _eight_bits(ImageOps.exif_transpose(stored), is_negative)
         if image.has_transparency_data:
             white = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(white, image.convert("RGBA"))
         image = image.convert("RGB")
     except UnidentifiedImageError:
-        raise UsageError(f"Cannot read {file}: it is none of {', '.join(_FORMATS)}.") from None
+        kinds = ", ".join(_FORMATS)
+        raise UsageError(f"Cannot read {file}: Pillow reads it as none of {kinds}.") from None
     except Exception as error:  # each decoder has its own
         raise UsageError(f"Cannot read {file}: {str(error).rstrip('.')}.") from None
     scale = min(1, side / min(image.size))
     return image.resize((round(image.width * scale), round(image.height * scale)))
 
 
-def _eight_bits(image: "Image") -> "Image":
+def _eight_bits(image: "Image", is_negative: bool) -> "Image":
     """Pillow's own conversion clips deep grey at 255, which leaves a white page."""
     from PIL import Image
 
@@ -103,6 +107,9 @@ def _eight_bits(image: "Image") -> "Image":
     values, white = np.asarray(image), 1 if image.mode == "F" else 65535
     if not 0 <= values.min() <= values.max() <= white:
         raise ValueError(f"its values run from {values.min()} to {values.max()}, not 0 to {white}")
+    if white > 1 and 0 < values.max() < 2**12:  # as a camera of 12 bits writes them
+        raise ValueError(f"its values end at {values.max()}, nearly black where white is {white}")
+    values = white - values if is_negative else values
     return Image.fromarray((values * np.float32(255 / white)).round().astype(np.uint8))
 
 

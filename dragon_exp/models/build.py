@@ -136,7 +136,9 @@ def check_weights(model: nn.Module, shapes: Mapping[str, torch.Size], source: ob
     wanted = {name: tensor.shape for name, tensor in model.state_dict().items()}
     for name in {**wanted, **shapes}:
         if wanted.get(name) != shapes.get(name):
-            there, here = (list(s[name]) if name in s else "absent" for s in (shapes, wanted))
+            there, here = (
+                (list(s[name]) or "a scalar") if name in s else "absent" for s in (shapes, wanted)
+            )
             raise UsageError(
                 f"The weights of {source} do not fit this model: {name} is {there} there and "
                 f"{here} here. Use the source's model and tokenizer."

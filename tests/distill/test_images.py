@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+import tifffile
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -69,14 +70,20 @@ def test_what_is_transparent_is_white(tmp_path):
     assert ((pixels == 255).all(-1) == (np.asarray(PALETTE) == 3)).all()
 
 
+def test_deep_grey_in_which_zero_is_white(tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", 65535 - DEEP, photometric="miniswhite")
+    assert (np.asarray(read_picture(tmp_path / "a.tif", 100).convert("L")) == GREY).all()
+
+
+@pytest.mark.parametrize("image", [COLOUR, GREY], ids=["colour", "grey"])
 @pytest.mark.parametrize("kind", ["jpg", "png", "tif"])
 @pytest.mark.parametrize(("orientation", "turns"), [(3, 2), (6, 1), (8, 3)])
-def test_a_rotated_photograph_is_upright(tmp_path, kind, orientation, turns):
+def test_a_rotated_photograph_is_upright(tmp_path, image, kind, orientation, turns):
     exif = Image.Exif()
     exif[0x0112] = orientation
-    turned = Image.fromarray(np.rot90(np.asarray(COLOUR), turns))
+    turned = Image.fromarray(np.rot90(np.asarray(image), turns))
     pixels = saved(tmp_path, f"a.{kind}", turned, exif=exif)
-    assert np.abs(pixels - np.asarray(COLOUR)).mean() <= (8 if kind == "jpg" else 0)
+    assert np.abs(pixels - np.asarray(image.convert("RGB"))).mean() <= (8 if kind == "jpg" else 0)
 
 
 @given(st.integers(1, 300), st.integers(1, 300), st.none() | st.integers(0))
@@ -99,10 +106,12 @@ def test_unreadable_files_are_named_and_other_files_left_out(tmp_path, capsys):
     (folder / "empty.jpg").touch()
     (folder / "phone.HEIC").write_bytes(b"\0\0\0\x18ftypheic" + bytes(40))
     Image.fromarray(DEEP.astype(np.float32)).save(folder / "depth.tif")
+    Image.fromarray(DEEP // 16).save(folder / "12 bits.png")
     with pytest.raises(UsageError) as refusal:
         find_pictures(str(folder), "data.path", tmp_path)
     for name in ("0.png: image file is trunc", "empty.jpg", "phone.HEIC", "depth.tif: its values"):
         assert str(folder / name) in str(refusal.value)
+    assert "12 bits.png: its values end at" in str(refusal.value)
     with pytest.raises(UsageError, match="has no images"):
         find_pictures(str(folder / "*.txt"), "data.path", tmp_path)
 

@@ -1,5 +1,7 @@
 """The fake device and its ledger, against worked sizes. They rest on torch's private API."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,6 +9,7 @@ from torch import nn
 
 from dragon_exp.kernels import executors
 from dragon_exp.runtime.allocator import MIB, Allocator
+from dragon_exp.runtime.devices import deterministic_kernels
 from dragon_exp.runtime.ledger import KINDS, Ledger
 from dragon_exp.runtime.phantom import DEVICE, UntraceableError, phantom
 
@@ -49,6 +52,18 @@ def test_attention_with_dropout_keeps_no_scores_on_cuda():
 
     assert left_by(attend, "cuda")[0] == pytest.approx(2 + 4 * 4096 * 4 / 2**20, abs=0.01)
     assert left_by(attend, "cpu")[0] > 4 * 4096 * 4096 * 4 / 2**20
+
+
+def test_repeatable_attention_sums_a_gradient_for_each_split():
+    def peak(kernels):
+        ledger = Ledger()
+        with phantom("cuda"), ledger.recording(), kernels():
+            x = torch.empty(1, 4, 128, 64, dtype=torch.bfloat16, device=DEVICE, requires_grad=True)
+            F.scaled_dot_product_attention(x, x, x, is_causal=True).sum().backward()
+        return ledger.history().sum(1).max()
+
+    # 132 multiprocessors over 4 heads
+    assert peak(deterministic_kernels) - peak(nullcontext) == (33 - 1) * 4 * 128 * 64 * 4
 
 
 def test_dropout_and_autocast_are_cudas():

@@ -1,6 +1,6 @@
 """Plans against real steps, real ranks, and peaks measured on a GPU."""
 
-import json
+from functools import partial
 
 import pytest
 import torch
@@ -26,15 +26,9 @@ PAPER = ["model=dragon_25m", "data.batch_size=32", "data.seq_len=512"]
 
 
 @pytest.fixture
-def plan(capsys, tmp_path, monkeypatch):
+def plan(command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-    def report(*overrides):
-        capsys.readouterr()
-        assert main(["plan", "--json", *overrides]) == 0
-        return json.loads(capsys.readouterr().out)
-
-    return report
+    return partial(command, "plan")
 
 
 def planned_and_run(plan, lab, *more):
