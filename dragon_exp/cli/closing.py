@@ -42,6 +42,9 @@ def print_outcomes(heading: str, outcomes: Sequence[Mapping[str, Any]]) -> None:
             "-" if each[key] is None else f"{each[key]:.4f}" for key in ("last_loss", "best_loss")
         )
         rows.append([each["name"], each["status"], str(each["step"]), *losses])
+    if any(each["solved"] is not None for each in outcomes):  # GDPO's loss is not a warm-up's
+        shares = ("-" if each["solved"] is None else f"{each['solved']:.1%}" for each in outcomes)
+        rows = [[*row, share] for row, share in zip(rows, ["val/solved", *shares], strict=True)]
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
     lines = [""]
     for row in rows:

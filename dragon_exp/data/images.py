@@ -63,7 +63,8 @@ class ImageDataset:
         if not self.train:
             raise UsageError(
                 "No image of data.path is left to train on, since whole images are held out and "
-                "copies count once. Give more, or change data.val_fraction or data.val_path."
+                "copies count once. Give more, or hold out fewer (data.val_fraction, "
+                "data.val_path, or the --data of eval)."
             )
         self.teacher = teacher = Teacher(task.teacher)
         self.teacher_digest = teacher.digest(cache)

@@ -57,6 +57,7 @@ class Outcome:
     last_loss: float | None = None  # in validation
     best_loss: float | None = None
     error: str | None = None
+    solved: float | None = None  # the last validation's share, where there are prompts
 
     @classmethod
     def of(cls, folder: RunFolder, error: str | None = None) -> "Outcome":
@@ -66,7 +67,8 @@ class Outcome:
         reason = "error" if error else summary.get("stop_reason")
         last, best = (summary.get(key, {}).get("val/loss") for key in ("last", "best"))
         error = error or summary.get("error")
-        return cls(folder.path, status, reason, summary.get("step", 0), last, best, error)
+        solved = summary.get("last", {}).get("val/solved")
+        return cls(folder.path, status, reason, summary.get("step", 0), last, best, error, solved)
 
     @property
     def signal(self) -> int:

@@ -196,7 +196,8 @@ class Ledger(TorchDispatchMode):
             operands = args[:2] if op is aten.bmm.dtype else args
             self.flops += count(*operands, **kwargs, out_val=result) * (self.phase == "passes")
         if op in (_FLASH_BACKWARD, _EFFICIENT_BACKWARD):
-            self._allocate(_attention_buffer(op, args[1]), True).died = len(self.blocks)
+            buffer = self._allocate(_attention_buffer(op, args[1]), True)
+            buffer.died = buffer.born + 1
         if node is not None and not self._depth and self._forward_since is None:
             self._note_gradient(node, op, args, result)
         return result

@@ -222,15 +222,16 @@ def test_a_changed_reward_does_not_continue_a_run(shared):
         shared.train(*FREEZING, "+task.easy_reward.noise=0.2", name=name)
 
 
-def test_the_bundle_starts_from_the_solve_rate_of_its_warm_up(tmp_path, command):
+def test_the_bundle_starts_from_the_solve_rate_of_its_warm_up(tmp_path, command, capsys):
     sizes = ["data.blanks=1", "data.val_prompts=24", "trainer.accelerator=cpu", "logger=none"]
     steps = [
         "warmup:trainer.max_steps=130",
         "warmup:data.batch_size=12",
         "gdpo:trainer.max_steps=2",
     ]
-    command("bundle", "sudoku", *sizes, *steps, f"run.dir={tmp_path}")
+    assert main(["bundle", "sudoku", *sizes, *steps, f"run.dir={tmp_path}"]) == 0
     warm_up, tuned = Run(tmp_path / "warmup"), Run(tmp_path / "gdpo")
+    assert f"{tuned.rows[-1]['val/solved']:.1%}\n\nNext:" in capsys.readouterr().out
     # One is found by a pass over the solution, and the other by writing an answer from the state.
     assert 0 < warm_up.rows[-1]["val/solved"] == tuned.rows[0]["val/solved"] < 1
     assert "_target_" not in (tuned.path / "config.yaml").read_text()
