@@ -1,5 +1,6 @@
 #!/bin/bash
-# Two nodes of eight GPUs, for as many allocations as the run needs:  sbatch examples/slurm.sbatch
+# Two nodes of eight GPUs, for as many allocations as the run needs:
+#   sbatch examples/slurm.sbatch data.path=corpus/
 # Submit it from a folder that every node sees, with the environment activated. Arguments after
 # the script's name are overrides. For a large corpus, run `prepare` first.
 #SBATCH --job-name=dragon
