@@ -20,7 +20,7 @@ from dragon_exp.runtime.memory import Meter
 from dragon_exp.runtime.offload import activations_on_host
 from dragon_exp.runtime.signals import Signals
 from dragon_exp.workflows.configure import checked
-from dragon_exp.workflows.preflight import opened_run
+from dragon_exp.workflows.opening import opened_run
 from dragon_exp.workflows.processes import run_ranks
 from tests.support import DEVICES, FREEZING, Run, assert_identical, assert_same_result
 
