@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from dragon_exp.config.model import TextConfig
 from dragon_exp.data.documents import Piece, kind_of, opened, read_pieces, read_split
 from dragon_exp.data.huggingface import local_folder
-from dragon_exp.data.sources import cache_folder, content_hash, find_files, sha256
+from dragon_exp.data.sources import NOTES, cache_folder, content_hash, find_files, sha256
 from dragon_exp.data.tokenizers import Tokenizer
 from dragon_exp.errors import UsageError
 from dragon_exp.runs.console import log
@@ -59,7 +59,8 @@ def open_split(split: str, config: TextConfig, tokenizer: Tokenizer) -> Corpus:
         source: Any = [config.dataset, config.dataset_revision]
         if folder is not None:  # the files' names decide their splits
             files = find_files(str(folder), "data.dataset")
-            files = [file for file in files if not file.is_relative_to(cache.resolve() / "tokens")]
+            ours = [cache.resolve() / name for name in ("tokens", NOTES)]
+            files = [file for file in files if not any(map(file.is_relative_to, ours))]
             source = {str(f.relative_to(folder)): content_hash(f, cache) for f in files}
         return [source, config.dataset_config, split, config.dataset_max_rows]
 

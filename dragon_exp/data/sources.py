@@ -21,6 +21,7 @@ from dragon_exp.runs.console import log
 from dragon_exp.runs.files import read_json, replacing, write_json
 
 T = TypeVar("T")
+NOTES = "notes"  # the cache's folder for what is `remembered`
 _LARGE = 2**26  # bytes, from which a file's hash is worth remembering
 
 
@@ -89,7 +90,7 @@ def remembered(question: str, files: Sequence[Path], cache: Path, answer: Callab
     """An answer about some files, as JSON. Later ranks and launches reuse it, until one changes."""
     stats = [(str(file.resolve()), file.stat()) for file in files]
     identity = [question, *((name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats)]
-    note = cache / "notes" / f"{hashlib.sha256(repr(identity).encode()).hexdigest()[:32]}.json"
+    note = cache / NOTES / f"{hashlib.sha256(repr(identity).encode()).hexdigest()[:32]}.json"
     with suppress(OSError, ValueError):
         return read_json(note)
     found = answer()
