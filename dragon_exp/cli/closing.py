@@ -6,10 +6,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from rich.cells import cell_len
-
 from dragon_exp.cli.options import PROGRAM
 from dragon_exp.runs.console import log
+from dragon_exp.runs.tables import Column, as_text
 
 
 def shown(path: Path) -> str:
@@ -36,23 +35,18 @@ def continuation(options: argparse.Namespace, path: str) -> list[str]:
 
 def print_outcomes(heading: str, outcomes: Sequence[Mapping[str, Any]]) -> None:
     """A row is never wrapped or cut, since its name is a folder's."""
-    rows = [[heading, "status", "step", "last val/loss", "best val/loss"]]
-    for each in outcomes:
-        losses = (
-            "-" if each[key] is None else f"{each[key]:.4f}" for key in ("last_loss", "best_loss")
-        )
-        rows.append([each["name"], each["status"], str(each["step"]), *losses])
+
+    def figures(name: str, key: str, form: str) -> Column:
+        cells = ["-" if each[key] is None else format(each[key], form) for each in outcomes]
+        return Column(name, cells, True)
+
+    columns = [
+        Column(heading, [each["name"] for each in outcomes]),
+        Column("status", [each["status"] for each in outcomes]),
+        figures("step", "step", "d"),
+        figures("last val/loss", "last_loss", ".4f"),
+        figures("best val/loss", "best_loss", ".4f"),
+    ]
     if any(each["solved"] is not None for each in outcomes):  # GDPO's loss is not a warm-up's
-        shares = ("-" if each["solved"] is None else f"{each['solved']:.1%}" for each in outcomes)
-        rows = [[*row, share] for row, share in zip(rows, ["val/solved", *shares], strict=True)]
-    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
-    lines = [""]
-    for row in rows:
-        gaps = [" " * (width - cell_len(cell)) for width, cell in zip(widths, row, strict=True)]
-        lines.append(
-            "  ".join(
-                cell + gap if at < 2 else gap + cell
-                for at, (cell, gap) in enumerate(zip(row, gaps, strict=True))
-            )
-        )
-    log.info("\n".join([*lines, ""]))
+        columns.append(figures("val/solved", "solved", ".1%"))
+    log.info(f"\n{as_text(columns)}\n")

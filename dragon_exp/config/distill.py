@@ -2,6 +2,7 @@
 
 import importlib.util
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from dragon_exp.config.fields import Custom, Node, execution, result
@@ -104,6 +105,11 @@ def check(config: "Config") -> None:
         raise UsageError(
             f"parallel={config.parallel.name} does not split the vision student. Use parallel=fsdp."
         )
+
+
+def local_teacher(name: str) -> Path | None:
+    path = Path(name).expanduser()
+    return path if name not in TEACHERS and path.exists() else None
 
 
 def require_extra(module: str, purpose: str) -> None:

@@ -28,8 +28,8 @@ PHOTOGRAPHS = (
 # Pillow knows more, and hands some of them to other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF")
 _READABLE = (
-    *("avif", "bmp", "gif", "jfif", "jpeg", "jpg", "pgm", "png", "ppm", "tif", "tiff", "webp"),
-)
+    "avif", "bmp", "gif", "jfif", "jpeg", "jpg", "pgm", "png", "ppm", "tif", "tiff", "webp",
+)  # fmt: skip
 _SUFFIXES = (*_READABLE, "heic", "heif", "jxl")  # photographs too, so an error beats leaving out
 _PHOTOMETRIC = 262  # the tag of a TIFF, which is 0 where 0 is white
 _NAMED = 5  # unreadable files in a message

@@ -10,7 +10,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from dragon_exp.config.distill import TEACHERS, require_extra
+from dragon_exp.config.distill import TEACHERS, local_teacher, require_extra
 from dragon_exp.data.sources import content_hash, remembered
 from dragon_exp.errors import UsageError, suggest
 
@@ -21,11 +21,6 @@ _ARCHITECTURE = (
     *("layer_norm_eps", "image_size", "patch_size", "qkv_bias", "use_swiglu_ffn", "use_mask_token"),
 )
 _ADVICE = f"Give {', '.join(TEACHERS)}, a name on huggingface.co, or a folder of save_pretrained."
-
-
-def local_teacher(name: str) -> Path | None:
-    path = Path(name).expanduser()
-    return path if name not in TEACHERS and path.exists() else None
 
 
 class Teacher(nn.Module):

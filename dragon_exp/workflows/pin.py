@@ -4,7 +4,7 @@ import copy
 from collections.abc import Container
 from pathlib import Path
 
-from dragon_exp.config.distill import TEACHERS, DistillConfig
+from dragon_exp.config.distill import DistillConfig, local_teacher
 from dragon_exp.config.gdpo import PromptsConfig
 from dragon_exp.config.model import SizedModel, TextConfig
 from dragon_exp.config.optim import NoamConfig, ScheduleConfig
@@ -52,7 +52,7 @@ def with_absolute_paths(config: Config) -> Config:
         data.tokenizer = _absolute(data.tokenizer)
     if isinstance(data, TextConfig) and data.dataset and _is_local(data.dataset):
         data.dataset = _absolute(data.dataset)
-    if isinstance(task, DistillConfig) and _is_local(task.teacher, TEACHERS):
+    if isinstance(task, DistillConfig) and local_teacher(task.teacher):
         task.teacher = _absolute(task.teacher)
     return config
 
