@@ -128,6 +128,19 @@ def test_deterministic_kernels_are_for_built_ins_unless_asked_for(lab, shared_la
     assert torch.utils.deterministic.fill_uninitialized_memory
 
 
+@pytest.mark.parametrize(("value", "is_held"), [("auto", True), ("false", False)])
+def test_a_built_in_step_may_go_without_deterministic_kernels(lab, value, is_held):
+    modes = set()
+
+    def note(x):
+        modes.add(torch.are_deterministic_algorithms_enabled())
+        return x
+
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x, note):
+        lab.train(f"trainer.deterministic={value}", "trainer.max_steps=1")
+    assert modes == {is_held}
+
+
 def test_an_error_in_a_users_module_is_located(lab, monkeypatch):
     (lab.folder / "faulty.py").write_text("import torch\nclass Model(nn.Module): ...")
     monkeypatch.syspath_prepend(lab.folder)

@@ -49,8 +49,12 @@ def test_a_stored_run_and_its_export_give_the_same_loss_and_text(run, command):
     ours, exported = (command("eval", x, "--data", data(), "--device=cpu") for x in both)
     assert ours | {"path": 0} == pytest.approx(exported | {"path": 0}, rel=1e-5)
     # This is on all of the data.
-    assert ours["val/loss"] == pytest.approx(uninterrupted("val/loss")[4], rel=0.06)
+    assert ours["val/loss"] == pytest.approx(uninterrupted("val/loss")[4], rel=0.02)
     ours, exported = (command("generate", x, "--prompt=1+2=", "--tokens=8") for x in both)
     assert ours["text"] == exported["text"] != ""
     [compared] = command("compare", run)["runs"]
     assert (compared["status"], compared["step"]) == ("stopped", 4)
+
+
+def test_both_checkpoint_formats_are_compared(command):
+    assert len(command("compare", STORED / "0.1" / "run", STORED / "0.1" / "sharded")["runs"]) == 2

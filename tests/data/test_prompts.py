@@ -72,10 +72,11 @@ def test_a_field_that_only_rewards_read_is_in_the_fingerprint(tmp_path):
         (CLEAN + '{"prompt": "\\ud800"}', "line 41 .* must be Unicode text"),
         (CLEAN + json.dumps({"prompt": "a" * 2049}), "raise data.max_prompt_tokens"),
         (CLEAN * 2, "line 51: prompts are held in memory"),
+        (CLEAN + '"a"', "not a JSON object"),
         (json.dumps(RECORDS), "starts an array"),
         (CLEAN.encode("cp1252"), "Set data.encoding"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_bad_file_is_refused_with_its_line(tmp_path, monkeypatch, content, message):
     monkeypatch.setattr(prompts, "MAX_RECORDS", 50)

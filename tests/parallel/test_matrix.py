@@ -75,6 +75,7 @@ OPTIONS = {
     "recompute by 3": (DECAY, ["memory.recompute_every=3"]),
     "lean": (DECAY, ["memory=lean"]),
     "captured": (DECAY, ["trainer.capture=true"]),
+    "any kernels": (DECAY, ["trainer.deterministic=false"]),
     "fsdp lean": (FREEZING, ["parallel=fsdp", "memory=lean"]),
     "tensor lean": (DECAY, [*LAYOUTS["tensor contiguous"], "memory=lean"]),
     "ddp buckets": (

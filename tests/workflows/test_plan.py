@@ -1,5 +1,6 @@
 """Plans against real steps, real ranks, and peaks measured on a GPU."""
 
+import sys
 from functools import partial
 
 import pytest
@@ -196,3 +197,12 @@ def test_the_peak_is_a_gpus(plan, lab, model):
     planned = plan(*overrides)["peak_bytes"] / MIB
     run = Run(dragon_exp.train(dragon_exp.compose([*overrides, f"run.root={lab.folder}"])).dir)
     assert planned == pytest.approx(run.rows[-1]["perf/peak_memory_mb"] - before, rel=0.1)
+
+
+def test_a_missing_deepspeed_stops_a_launch_but_not_a_plan(plan, lab, monkeypatch):
+    monkeypatch.setitem(sys.modules, "deepspeed", None)
+    zero = [*SMALL, "model.n_layer=1", "parallel=deepspeed_zero"]
+    assert plan(*lab.overrides(*zero))["traced"]
+    with pytest.raises(dragon_exp.UsageError, match="DeepSpeed, which is not installed"):
+        lab.train(*zero)
+    assert not (lab.folder / "run").exists()
