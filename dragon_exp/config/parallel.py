@@ -18,6 +18,12 @@ class ParallelConfig(Node):
     backend: Literal["auto", "nccl", "gloo"] = execution(
         "auto", "NCCL on CUDA, otherwise gloo. On gloo, ranks may share a GPU."
     )
+    timeout_minutes: float | None = execution(
+        None,
+        "How long a rank waits for the others in a collective; null is 10 on NCCL and 30 on gloo.",
+        least=0.01,
+        most=7 * 24 * 60,
+    )
 
 
 @dataclass

@@ -4,16 +4,19 @@ import os
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.distributed import constants, distributed_c10d
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from dragon_exp.config.layout import Layout
 
 T = TypeVar("T")
+_LONG_WAIT = timedelta(days=7)
 
 
 @dataclass
@@ -25,30 +28,44 @@ class Ranks:
     world: int = 1
     local_rank: int = 0
     control: Any = None  # None in a run with no process group
+    patient: Any = None  # for waits that parallel.timeout_minutes does not limit
 
     @classmethod
     def alone(cls, layout: Layout) -> "Ranks":
         return cls(_device(layout, 0))
 
     @classmethod
-    def join(cls, layout: Layout, rank: int, local_rank: int, address: str) -> "Ranks":
+    def join(
+        cls, layout: Layout, rank: int, local_rank: int, address: str, minutes: float | None = None
+    ) -> "Ranks":
         """Join the process group, unless an earlier job in this process has."""
         device = _device(layout, local_rank)
         if layout.num_nodes == 1:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+        _set_timeout(minutes)
         if not dist.is_initialized():
             dist.init_process_group(layout.backend, address, rank=rank, world_size=layout.world)
-        return cls(device, rank, layout.world, local_rank, dist.new_group(backend="gloo"))
+        patient = dist.new_group(backend="gloo", timeout=_LONG_WAIT)
+        return cls(device, rank, layout.world, local_rank, dist.new_group(backend="gloo"), patient)
+
+    def group(self, members: Sequence[int]) -> Any:
+        """A group of these ranks, with parallel.timeout_minutes. Every rank must ask."""
+        return dist.new_group(list(members))
 
     @cached_property
     def writers(self) -> Any:
         """A group for the thread that writes checkpoints. Every rank must ask at the same point."""
-        return None if self.control is None else dist.new_group(backend="gloo")
+        return None if self.control is None else dist.new_group(backend="gloo", timeout=_LONG_WAIT)
 
     def mesh(self, **sizes: int) -> DeviceMesh:
         """All ranks on named axes, the last of them the fastest. Every rank must ask."""
         shape, names = tuple(sizes.values()), tuple(sizes)
         return init_device_mesh(self.device.type, shape, mesh_dim_names=names)
+
+    def wait_for_all(self) -> None:
+        """Call it after work that may take one rank longer than the timeout, such as a save."""
+        if self.world > 1:
+            dist.all_reduce(torch.zeros(1), group=self.patient)
 
     def most(self, values: Sequence[int]) -> list[int]:
         """Each value's maximum over the ranks."""
@@ -76,6 +93,20 @@ class Ranks:
         if self.world > 1:
             dist.broadcast_object_list(box, source, self.control)
         return box[0]
+
+
+def _set_timeout(minutes: float | None) -> None:
+    """Give every group this timeout, or torch's own.
+
+    A subgroup does not inherit the world's timeout, and DeepSpeed makes its groups with none. So
+    this sets torch's defaults, which are not public. tests/workflows/test_clusters.py fails if
+    they move.
+    """
+    c10d: Any = distributed_c10d
+    for name in ("default_pg_timeout", "default_pg_nccl_timeout"):
+        setattr(c10d, name, timedelta(minutes=minutes) if minutes else getattr(constants, name))
+    if dist.is_initialized():
+        c10d._set_pg_timeout(c10d._get_default_timeout(dist.get_backend()))
 
 
 def _device(layout: Layout, local_rank: int) -> torch.device:

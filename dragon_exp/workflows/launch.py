@@ -61,7 +61,8 @@ def _as_launched_rank(
     layout = resolve_layout(config, machine)
     launcher.check(layout)
     launcher.prepare()
-    ranks = Ranks.join(layout, launcher.rank, launcher.local_rank, "env://")
+    minutes = config.parallel.timeout_minutes
+    ranks = Ranks.join(layout, launcher.rank, launcher.local_rank, "env://", minutes)
     folder = ranks.broadcast(RunFolder.of(config.run))
     with ExitStack() as stack:
         job: Job | UsageError | None = None
@@ -70,6 +71,7 @@ def _as_launched_rank(
                 job = stack.enter_context(opened_run(config, folder, machine, started))
             except UsageError as error:
                 job = error
+        ranks.wait_for_all()  # rank 0 may tokenize for hours
         job = ranks.broadcast(job)
         if isinstance(job, UsageError):
             raise job
@@ -78,6 +80,7 @@ def _as_launched_rank(
             with recording_failure(folder, ranks.rank):
                 fit(job, ranks, signals)
         # The launcher ends every rank when one exits with a signal's code, so leave together.
+        ranks.wait_for_all()
         return ranks.broadcast(Result.of(folder) if ranks.rank == 0 else None)  # type: ignore[return-value]
 
 

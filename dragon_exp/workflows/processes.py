@@ -149,11 +149,13 @@ def _rank_main(
             if "OMP_NUM_THREADS" not in slot.env:
                 sharers = job.layout.devices * slot.among
                 torch.set_num_threads(max(1, torch.get_num_threads() // sharers))
-            ranks = (
-                Ranks.alone(job.layout) if is_alone else Ranks.join(job.layout, rank, rank, address)
-            )
+            if is_alone:
+                ranks = Ranks.alone(job.layout)
+            else:
+                minutes = job.config.parallel.timeout_minutes
+                ranks = Ranks.join(job.layout, rank, rank, address, minutes)
             fit(job, ranks, signals)
-            ranks.most([0])  # a rank that left early would cut the others' last messages short
+            ranks.wait_for_all()  # a rank that left early would cut the last messages short
         except BaseException as error:
             failure = Failure(time.time(), describe_failure(error, None if is_alone else rank))
         with suppress(OSError):
