@@ -1,0 +1,26 @@
+"""Paths as users type them."""
+
+import os
+from pathlib import Path
+
+from dragon_exp.errors import UsageError
+
+
+def user_path(given: str | os.PathLike[str], key: str = "") -> Path:
+    """The path with `~` expanded. It need not exist, but the system must be able to look for it."""
+    text = os.fspath(given)
+    named = f"{key}={text:.200}" if key else f"{text:.200}"
+    try:
+        path = Path(text).expanduser()
+        path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        pass
+    except RuntimeError:
+        raise UsageError(
+            f"{named} starts in the home folder of an unknown user. Correct it, or put ./ before "
+            "a name that starts with ~."
+        ) from None
+    except (OSError, ValueError) as error:  # too long, a loop of links, no permission, a NUL
+        reason = getattr(error, "strerror", error)
+        raise UsageError(f"Cannot use {named}: {reason}. Give another path.") from None
+    return path
