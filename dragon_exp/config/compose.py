@@ -36,6 +36,7 @@ class Sources:
     config_path: str | None = None  # the folder of the primary config, such as a run's
     config_name: str = "config"  # or a file's path, or the name of a ready sweep
     multirun: bool = False
+    stored: Mapping[str, Any] | None = None  # a stored run's config, in place of the primary one
 
 
 @cache
@@ -93,11 +94,13 @@ def compose_with_hydra(
     if model is not None:
         ConfigStore.instance().store(group="model", name="_inherited", node=dict(model))
         typed.insert(0, "model=_inherited")
-    primary, name = _primary(sources)
+    primary, name = primary_config(sources)
     others = [folder for folder in [*_given(sources), CONF] if folder != primary]
     search = ",".join(quote(f"file://{folder}") for folder in others)
     with _own_hydra(primary), explained(overrides, group_choices()):
-        if (primary, name) != (CONF, "config"):
+        if sources.stored is not None:
+            name, typed = _without_defaults(sources.stored, typed)
+        elif (primary, name) != (CONF, "config"):
             name, typed = _open_groups(primary, name, typed)
         return hydra.compose(name, [*typed, f"hydra.searchpath=[{search}]"], True)
 
@@ -144,7 +147,7 @@ def _given(sources: Sources) -> list[Path]:
     return [_folder(path) for path in (sources.config_path, sources.config_dir) if path]
 
 
-def _primary(sources: Sources) -> tuple[Path, str]:
+def primary_config(sources: Sources) -> tuple[Path, str]:
     """The folder and the name of the config that composition starts from."""
     name, given = sources.config_name.removesuffix(".yaml"), _given(sources)
     if sources.config_path is not None:
@@ -162,7 +165,7 @@ def _primary(sources: Sources) -> tuple[Path, str]:
 
 
 def _open_groups(folder: Path, name: str, overrides: list[str]) -> tuple[str, list[str]]:
-    """Let `parallel=fsdp` replace a node of a config that has no defaults list, as a run's."""
+    """The name and the overrides to compose a user's file with."""
     file = folder / f"{name}.yaml"
     if not file.is_file():
         raise UsageError(f"There is no config {file}.")
@@ -175,8 +178,11 @@ def _open_groups(folder: Path, name: str, overrides: list[str]) -> tuple[str, li
     ):
         if key in node:
             raise UsageError(f"{name} is {kind}. Run it as: {command} {shlex.quote(str(file))}")
-    if "defaults" in node:
-        return name, overrides
+    return (name, overrides) if "defaults" in node else _without_defaults(node, overrides)
+
+
+def _without_defaults(node: Mapping[str, Any], overrides: list[str]) -> tuple[str, list[str]]:
+    """Let `parallel=fsdp` replace a node of a config that has no defaults list, as a run's."""
     chosen = {override.partition("=")[0] for override in overrides} & group_choices().keys()
     kept = {key: value for key, value in node.items() if key not in chosen}
     ConfigStore.instance().store(name="_stored", node=kept)
