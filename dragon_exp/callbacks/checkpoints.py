@@ -55,6 +55,7 @@ class Checkpoints(StepCallback):
             self._save(loss)
             if module.stop or not config.async_write:
                 self.wait()
+                self.strategy.ranks.wait_for_all()  # the write may outlast the collectives' timeout
 
     def wait(self) -> None:
         writing, self._writing = self._writing, None
@@ -72,6 +73,7 @@ class Checkpoints(StepCallback):
         )
         self.before()
         self.wait()
+        self.strategy.ranks.wait_for_all()
         if self.strategy.broadcast(path.exists()):  # stopped again before anything changed
             return
         module.read_step()
