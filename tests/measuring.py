@@ -2,12 +2,15 @@
 
 import json
 import math
+import re
 from collections import Counter
 from pathlib import Path
 
 import torch
 from lightning.pytorch import Callback
 from torch import nn
+
+from dragon_exp.parallel.snapshot import take_snapshot
 
 SIZES = {"float": 4, "double": 8, "c10::BFloat16": 2}
 
@@ -36,6 +39,21 @@ class SecondStep(Callback):
                 given[event.name()] += max(sizes)
         file = Path(trainer.default_root_dir, f"measured-{trainer.global_rank}.json")
         file.write_text(json.dumps({"rise": rise, "given": given}))
+
+
+class Snapshot(Callback):
+    """Each rank writes how far its memory rose while it made a full checkpoint's copy."""
+
+    def on_train_batch_end(self, trainer, *_):
+        Path("/proc/self/clear_refs").write_text("5")  # Linux starts the peak anew
+        before = _peak_bytes()
+        take_snapshot(trainer.strategy, sharded=False)
+        file = Path(trainer.default_root_dir, f"snapshot-{trainer.global_rank}.json")
+        file.write_text(json.dumps(_peak_bytes() - before))
+
+
+def _peak_bytes():
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 class ReadsValuesAsItIsBuilt(nn.Module):

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
@@ -85,8 +86,18 @@ def load_optimizer(strategy: Strategy, reader: Reader) -> None:
 
 
 def _on_rank_zero(strategy: Strategy, mine: dict[str, Tensor]) -> dict[str, Tensor]:
-    others = strategy.ranks.gather({} if strategy.is_global_zero else mine)
-    return mine | {k: x for part in others for k, x in part.items()} if others else {}
+    """Every rank's tensors on rank 0. They travel one at a time, so no rank makes a second copy."""
+    ranks = strategy.ranks
+    listings = ranks.gather({key: (x.shape, x.dtype) for key, x in mine.items()})
+    if not strategy.is_global_zero:
+        for tensor in mine.values():
+            dist.send(tensor, 0, ranks.control)
+        return {}
+    for sender, listing in enumerate(listings[1:], start=1):
+        for key, (shape, dtype) in listing.items():
+            mine[key] = torch.empty(shape, dtype=dtype)
+            dist.recv(mine[key], sender, ranks.control)
+    return mine
 
 
 def _slice(whole: Tensor, mesh: DeviceMesh, rank: int) -> DTensor:

@@ -49,7 +49,9 @@ def write_full(folder: Path, tensors: Mapping[str, Tensor]) -> None:
 
 def write_sharded(folder: Path, tensors: Mapping[str, Tensor], group: Any) -> None:
     """Collective over `group`. When it returns on rank 0, every rank's file is complete."""
-    dcp.save(dict(tensors), checkpoint_id=folder, process_group=group, no_dist=group is None)
+    # The tensors are on the host. To copy ahead, torch would open cuda:0 from every rank.
+    writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
+    dcp.save(dict(tensors), storage_writer=writer, process_group=group, no_dist=group is None)
 
 
 class Reader:

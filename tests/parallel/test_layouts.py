@@ -1,12 +1,14 @@
 """What the layouts hold, and their lossy options."""
 
 import pickle
+import sys
 
 import pytest
+import torch
 
 from dragon_exp import UsageError
 from dragon_exp.parallel.pipeline import cut_stages
-from dragon_exp.parallel.storage import Reader
+from dragon_exp.parallel.storage import Reader, write_sharded
 
 # Large enough that the embedding and the head, which some layouts leave whole, are a small part.
 DRAGON = ["model.n_neurons=8192", "model.n_layer=1"]
@@ -64,3 +66,20 @@ def test_a_sharded_checkpoints_index_cannot_run_code(tmp_path):
     with pytest.raises(UsageError, match="not a plain index"):
         Reader(tmp_path).shapes("model")
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_sharded_save_opens_no_gpu(tmp_path, monkeypatch):
+    """The writer's thread has chosen no device, so every rank's would open cuda:0."""
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda *_: pytest.fail("opened a GPU"))
+    write_sharded(tmp_path, {"model/weight": torch.ones(3)}, None)
+    assert Reader(tmp_path).read("model", "weight").tolist() == [1, 1, 1]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_pipelines_save_holds_the_state_once_on_rank_zero(lab):
+    wide = ["model=gpt_tiny", "model.n_embd=256", "model.n_neurons=4096", "parallel=gpipe"]
+    run = lab.train(*wide, *BRIEF, "callbacks.own._target_=tests.measuring.Snapshot")
+    held = run.summary["rank_bytes"]
+    rises = [run.read(f"snapshot-{rank}.json") for rank in range(2)]
+    assert rises[0] < 1.25 * sum(held) and rises[1] < 1.25 * held[1]
