@@ -60,6 +60,11 @@ def check_support(config: Config, layout: Layout, model: nn.Module, task: Task) 
         layers = len(model.stages()) - 2 if isinstance(model, Staged) else 0
         require(layers >= count, f"a model that offers stages(), with at least {count} layers")
         require(isinstance(task, PipelineTask), "a task that offers inputs() and score()")
+        if not parallel.cache_summaries and layout.virtual == 1:
+            raise UsageError(
+                f"parallel.cache_summaries has no effect under parallel={layout.name}, where a "
+                "rank gets each summary once anyway. Remove it, or use parallel=interleaved."
+            )
         if not parallel.cache_summaries and not isinstance(model, Summarizing):
             raise UsageError(
                 "parallel.cache_summaries has no effect on a model without summaries. Remove it, "

@@ -41,7 +41,7 @@ def check(lab, shared_lab, experiment, execution):
     [
         ([*THREE_SPANS, RECOMPUTE], 10, 6),
         ([*THREE_SPANS, NO_CACHE], 16, 0),
-        (["parallel=gpipe", NO_CACHE], 3, 0),
+        (["parallel=gpipe"], 3, 0),
         (["parallel=deepspeed_pipeline"], 3, 0),
     ],
     ids=["interleaved", "interleaved without the cache", "gpipe", "deepspeed_pipeline"],
@@ -69,7 +69,15 @@ def test_layout_gives_the_one_process_result(lab, shared_lab, layout):
     check(lab, shared_lab, *LAYOUTS[layout])
 
 
-def test_a_model_without_summaries_has_no_cache_to_turn_off(lab):
-    with pytest.raises(UsageError, match="cache_summaries has no effect"):
-        lab.train("parallel=gpipe", NO_CACHE)
+@pytest.mark.parametrize(
+    ("more", "reason"),
+    [
+        (["parallel=interleaved"], "on a model without summaries"),
+        ([*BLOCKS, "parallel=gpipe"], "under parallel=gpipe"),
+        ([*BLOCKS, "parallel=deepspeed_pipeline"], "under parallel=deepspeed_pipeline"),
+    ],
+)
+def test_a_cache_that_saves_nothing_cannot_be_turned_off(lab, more, reason):
+    with pytest.raises(UsageError, match=f"cache_summaries has no effect {reason}"):
+        lab.train(*more, NO_CACHE)
     assert not (lab.folder / "run").exists()
