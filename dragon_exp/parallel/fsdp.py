@@ -1,9 +1,14 @@
-"""FSDP2: weights, gradients and optimizer state are sharded, and gathered for each use."""
+"""FSDP2: weights, gradients and optimizer state are sharded.
+
+A layer with parameters of its own is gathered for each pass through it. The other parameters,
+which in a Dragon are all of them, are gathered once a step, and their gradients reduced once.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import cast
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -39,6 +44,7 @@ class FsdpStrategy(Strategy):
 
     def wrap(self, model: nn.Module) -> dict[str, nn.Parameter]:
         options = cast(FsdpConfig, self.config.parallel)
+        self._reduces_exactly = options.reduce_dtype is None
         self.gradient_divisor, self._mesh = self.layout.data, self.data_mesh()
         self._scalars = [p for p in model.parameters() if p.ndim == 0]  # FSDP cannot shard these
         self.fill(self._scalars)
@@ -48,7 +54,6 @@ class FsdpStrategy(Strategy):
         shard = partial(
             fully_shard,
             mesh=self._mesh,
-            reshard_after_forward=options.reshard_after_forward,
             shard_placement_fn=self._placement,
             offload_policy=on_host if "parameters" in self.offloaded else OffloadPolicy(),
             ignored_params=set(self._scalars),
@@ -58,10 +63,20 @@ class FsdpStrategy(Strategy):
                 cast_forward_inputs=False,
             ),
         )
-        for module in (*_separate_layers(model), self.objective):
-            self.fill(module.parameters())  # no more than a pass gathers at once
-            shard(module)
+        for layer in _separate_layers(model):
+            self.fill(layer.parameters())  # no more than a pass gathers at once
+            shard(layer, reshard_after_forward=options.reshard_after_forward)
+        self.fill(model.parameters())
+        self._root = shard(self.objective, reshard_after_forward=False)
         return dict(model.named_parameters())
+
+    def pass_context(self, last: bool) -> AbstractContextManager[Any]:
+        self._root.set_reshard_after_backward(last, recurse=False)
+        # Gradients that wait are added up in reduce_dtype, and bf16 would lose the small ones.
+        if self._reduces_exactly:
+            self._root.set_requires_gradient_sync(last, recurse=False)
+            self._root.set_requires_all_reduce(last)  # among hsdp's replicas, for layers too
+        return nullcontext()
 
     def _placement(self, parameter: nn.Parameter) -> Shard:
         """The longest axis that divides. FSDP's own choice, the first, is only H long in Dragon."""
