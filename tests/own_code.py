@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from lightning.pytorch import Callback
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from dragon_exp.tasks.lm import LanguageModeling
 
@@ -126,3 +127,19 @@ class ForbidWaiting(Callback):
 
     def on_exception(self, *_):
         torch.cuda.set_sync_debug_mode("default")
+
+
+class Normalized(Bigram):
+    """It keeps running statistics, and `late` has no part in a step's second pass."""
+
+    def __init__(self, vocab_size, reentrant=False):
+        super().__init__(vocab_size)
+        self.norm, self.late = nn.BatchNorm1d(8), nn.Parameter(torch.ones(8))
+        self.reentrant, self.passes = reentrant, 0
+
+    def forward(self, tokens):
+        self.passes += self.training
+        x = self.norm(self.embed(tokens).mT).mT
+        for _ in range(2):
+            x = checkpoint(self.mix, x, use_reentrant=self.reentrant)
+        return self.head(x * self.late if self.training and self.passes % 2 else x)

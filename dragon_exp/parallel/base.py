@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -24,6 +24,7 @@ from dragon_exp.parallel.ranks import Ranks
 from dragon_exp.runtime.offload import activations_on_host
 from dragon_exp.runtime.stages import recompute
 from dragon_exp.runtime.step import MicroBatch, Sums, add_up
+from dragon_exp.tasks.module import Experiment
 from dragon_exp.tasks.objective import Errand, Objective
 
 T = TypeVar("T")
@@ -177,6 +178,11 @@ class Strategy(ParallelStrategy):
             dist.all_reduce(values)
         return values
 
+    def watch_replay(self) -> None:
+        """NCCL's watchdog cannot see inside a graph, but it sees a collective that follows one."""
+        if self.layout.backend == "nccl":
+            self.sum_over_world(torch.zeros(1, device=self.root_device))
+
     def sum_metrics(self, metrics: dict[str, Tensor]) -> dict[str, float]:
         totals: dict[str, float] = {}
         for part in self.ranks.all_gather({name: float(x) for name, x in metrics.items()}):
@@ -239,7 +245,13 @@ class Strategy(ParallelStrategy):
         """`prepare` has."""
 
     def teardown(self) -> None:
-        """The model stays on its devices, for the callbacks that end a run."""
+        """The model stays on its devices, for the callbacks that end a run.
+
+        The captured step goes, since NCCL cannot shut down while a graph holds its collectives.
+        """
+        module = cast(Experiment, self.lightning_module)
+        if module.program:
+            module.program.drop_graph()
 
     @property
     def root_device(self) -> torch.device:

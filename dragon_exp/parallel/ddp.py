@@ -1,19 +1,26 @@
-"""Every rank holds the model, and torch's DDP averages the gradients."""
+"""Every rank holds the model, and the ranks add up their gradients once a step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, cast
 
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from dragon_exp.config.fields import Custom
 from dragon_exp.config.parallel import DdpConfig
 from dragon_exp.parallel.base import Strategy
+from dragon_exp.parallel.buckets import GradientBuckets
+from dragon_exp.runtime.step import MicroBatch, Sums
+from dragon_exp.tasks.capture import uses_program
 
 
 class DdpStrategy(Strategy):
+    """A step that can be captured uses `GradientBuckets`, and any other uses torch's DDP."""
+
     wrapper: Callable[..., Any] = DistributedDataParallel
+    _buckets: GradientBuckets | None = None
 
     def data_group(self) -> Any:
         return None
@@ -21,6 +28,9 @@ class DdpStrategy(Strategy):
     def wrap(self, model: nn.Module) -> dict[str, nn.Parameter]:
         parameters = super().wrap(model)
         config, options = self.config, cast(DdpConfig, self.config.parallel)
+        if uses_program(config, self.layout, callbacks=[]):
+            self._buckets = GradientBuckets(parameters.values(), self.data_group(), options)
+            return parameters
         self.gradient_divisor = self.layout.data
         # DDP waits for every gradient, unless told to search each pass's graph.
         may_skip = isinstance(config.model, Custom) or isinstance(config.task, Custom)
@@ -34,7 +44,16 @@ class DdpStrategy(Strategy):
         )
         return parameters
 
+    def backward_passes(self, batches: Sequence[MicroBatch], scale: float) -> Sums:
+        # As torch's DDP does, give every replica the first one's buffers, such as a running mean.
+        for name, buffer in self.objective.model.named_buffers() if self._buckets else ():
+            if name in self.shapes:
+                dist.broadcast(buffer, group=self.data_group(), group_src=0)
+        return super().backward_passes(batches, scale)
+
     def pass_context(self, last: bool) -> AbstractContextManager[Any]:
+        if self._buckets:
+            return self._buckets.summing() if last else nullcontext()
         return nullcontext() if last else self._ddp.no_sync()
 
     def infer(self, data: Any, keys: Tensor | None = None) -> Any:

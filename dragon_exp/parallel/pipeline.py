@@ -67,7 +67,7 @@ class PipelineStrategy(Strategy):
         model.to(self.root_device)
         # One sum covers both a parameter's stages and its replicas.
         self._sharers = {
-            holders: dist.new_group(
+            holders: self.ranks.group(
                 [r for r in range(layout.world) if r % layout.stages in holders]
             )
             for holders in sorted(set(self._holders.values()))

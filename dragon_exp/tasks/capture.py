@@ -12,6 +12,7 @@ from dragon_exp.config.layout import Layout
 from dragon_exp.config.memory import offloaded
 from dragon_exp.config.schema import Config
 from dragon_exp.errors import UsageError
+from dragon_exp.runtime.graphs import Replayed
 from dragon_exp.runtime.program import TrainingProgram
 from dragon_exp.runtime.step import MicroBatch, Outcome
 
@@ -25,8 +26,10 @@ def acts_inside_step(callback: Callback) -> bool:
 def uses_program(config: Config, layout: Layout, callbacks: Sequence[Callback]) -> bool:
     """What `trainer.capture` becomes. `true` is refused where a replay would not be the step."""
     obstacle = None
-    if layout.name != "single":
-        obstacle = f"parallel={layout.name} sends messages in each step"
+    if layout.stages > 1 or layout.name == "deepspeed_zero":
+        obstacle = f"parallel={layout.name} directs each step from the host"
+    elif (layout.accelerator, layout.backend) == ("cuda", "gloo") and layout.name != "single":
+        obstacle = "parallel.backend=gloo sends its messages through the host"
     elif layout.precision == "fp16":
         obstacle = "fp16 looks for an overflow in each step"
     elif offloaded(config):
@@ -58,6 +61,10 @@ class StepProgram(TrainingProgram):
     def run_step(self, inputs: Any) -> Tensor:
         self._outcome = self._take_step(inputs)
         return self._outcome.totals[0]
+
+    def drop_graph(self) -> None:
+        """Unlike `reset`, this does not wait for a device that may be stuck in a collective."""
+        self._run = Replayed(self.device, free_cache=True)
 
     def take_step(self, batches: Sequence[MicroBatch]) -> Outcome:
         self.upload(batches)

@@ -203,8 +203,8 @@ class Gdpo:
 
 def _needs_one_shape(config: Config, device: torch.device) -> bool:
     """Whether a step is compiled or captured, or stands for all the others in a memory probe."""
-    trainer, is_alone = config.trainer, config.parallel.name == "single"
-    captures = is_alone and device.type == "cuda" if trainer.capture == "auto" else trainer.capture
+    trainer = config.trainer
+    captures = device.type == "cuda" if trainer.capture == "auto" else trainer.capture
     is_probed = config.data.micro_batch_size == "auto" or config.memory.budget_mb is not None
     return trainer.compile or bool(captures) or is_probed
 

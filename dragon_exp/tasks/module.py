@@ -44,6 +44,12 @@ class ModuleEngine(Engine, Host, Protocol):
     def sum_metrics(self, metrics: dict[str, Tensor]) -> dict[str, float]:
         """Named sums, added over all ranks."""
 
+    def release(self) -> None:
+        """Drop the weights that validation has left gathered."""
+
+    def watch_replay(self) -> None:
+        """Put the step that was just replayed under the collectives' timeout."""
+
 
 class Stop(NamedTuple):
     status: Literal["finished", "stopped"]
@@ -124,7 +130,11 @@ class Experiment(LightningModule):
             batches = prepared(self.objective.task, self.step, batches, self.engine)
         if self.captures and self.program is None:
             self.program = StepProgram(self.model, self.engine.optimizer, self._take_step, batches)
-        outcome = self.program.take_step(batches) if self.program else self._take_step(batches)
+        if self.program:
+            outcome = self.program.take_step(batches)
+            self.engine.watch_replay()
+        else:
+            outcome = self._take_step(batches)
         self.step += 1
         set_global_step(self.trainer, self.step)
         self._unread.append(outcome)
@@ -164,6 +174,8 @@ class Experiment(LightningModule):
         seed_generators(derive_seed("validation", item.first_row))
         sums = self.engine.evaluate(item.batch)
         self._validation_rounds += 1
+        if self._validation_rounds == self.batches.validation_rounds:
+            self.engine.release()  # so that callbacks find the parameters that are trained
         if sums is not None and item.counts:
             self._validation = [add_up([*self._validation, sums], self.objective.device)]
 

@@ -64,6 +64,7 @@ def test_zero_refuses_freezing_in_mid_run(lab):
 
 
 RECOMPUTE, SEQUENCE = "memory.recompute_every=1", "parallel.sequence_parallel=true"
+CAPTURE = "trainer.capture=true"
 DECAY = ["model.decay=learned", *FREEZING]
 FIRST_STAGE_FROZEN = [GPT, "groups.low.match=re:embed|blocks.[01]", "groups.low.freeze_until=6"]
 VALUE_CLIP = ["optimizer=sgd", "optimizer.momentum=0.9", "optimizer.clip_norm=null"]
@@ -74,7 +75,7 @@ OPTIONS = {
     "recurrent": (DECAY, ["model.executor=recurrent"]),
     "recompute by 3": (DECAY, ["memory.recompute_every=3"]),
     "lean": (DECAY, ["memory=lean"]),
-    "captured": (DECAY, ["trainer.capture=true"]),
+    "captured": (DECAY, [CAPTURE]),
     "any kernels": (DECAY, ["trainer.deterministic=false"]),
     "fsdp lean": (FREEZING, ["parallel=fsdp", "memory=lean"]),
     "tensor lean": (DECAY, [*LAYOUTS["tensor contiguous"], "memory=lean"]),
@@ -82,6 +83,12 @@ OPTIONS = {
         FREEZING,
         ["parallel=ddp", "parallel.bucket_cap_mb=0.001", "parallel.gradient_as_bucket_view=true"],
     ),
+    "ddp captured": (DECAY, ["parallel=ddp", CAPTURE, "parallel.bucket_cap_mb=0.004"]),
+    "hybrid ddp captured": (
+        [MUON, *DECAY],
+        [*LAYOUTS["hybrid ddp 2x2"], CAPTURE, "parallel.gradient_as_bucket_view=true"],
+    ),
+    "fsdp captured": ([GPT, MUON, *FREEZING], ["parallel=fsdp", CAPTURE]),
     "ddp recompute": (FREEZING, ["parallel=ddp", RECOMPUTE]),
     "fsdp no reshard": (
         [GPT, *FREEZING],

@@ -95,7 +95,11 @@ def test_a_captured_run_equals_the_plain_one_through_a_thaw_and_a_resume(lab, de
 
 @pytest.mark.parametrize(
     "obstacle",
-    ["parallel=ddp", "trainer.precision=fp16", "callbacks.own._target_=tests.own_code.Counter"],
+    [
+        "parallel=deepspeed_zero",
+        "trainer.precision=fp16",
+        "callbacks.own._target_=tests.own_code.Counter",
+    ],
 )
 def test_capture_is_refused_where_a_replay_would_differ(lab, device, obstacle):
     with pytest.raises(UsageError, match="cannot work"):

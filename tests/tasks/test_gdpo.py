@@ -15,6 +15,7 @@ from dragon_exp.models.build import build_model
 from dragon_exp.runs.rows import read_rows
 from dragon_exp.workflows.configure import checked
 from tests.callbacks.test_wandb import assert_copy, histories
+from tests.parallel.nodes import train_on_nodes
 from tests.support import FREEZING, TINY, Lab, Run, assert_identical, merged, needs_gpu
 
 OWN = "tests.own_rewards"
@@ -180,6 +181,18 @@ def test_a_gpu_gives_the_cpus_result(lab, shared, more):
     run, reference = lab.train(*FREEZING, *on_gpu, *more), shared.reference(*FREEZING)
     assert rollouts(run) == rollouts(reference)
     assert run.series("train/loss") == pytest.approx(reference.series("train/loss"), abs=1e-4)
+
+
+@needs_gpu
+def test_captured_nccl_ranks_give_the_cpus_result(lab, shared):
+    on_gpu = ["trainer.accelerator=cuda", "trainer.precision=fp32", "model.executor=chunked"]
+    more = [*FREEZING, *on_gpu, "trainer.capture=true", "data.micro_batch_size=3"]
+    jobs = {name: lab.overrides(*more, f"parallel={name}", name=name) for name in ("ddp", "fsdp")}
+    train_on_nodes(lab.folder, 2, jobs.values())
+    for name in jobs:
+        run, reference = Run(lab.folder / name), shared.reference(*FREEZING)
+        assert rollouts(run) == rollouts(reference)
+        assert run.series("train/loss") == pytest.approx(reference.series("train/loss"), abs=1e-4)
 
 
 def test_the_held_out_temperature_changes_only_validation(lab, shared):
