@@ -14,7 +14,7 @@ from torch import nn
 
 from benchmarks import timing
 from benchmarks.baselines import Plain, authors
-from benchmarks.workloads import LENGTHS, PAPER, TRAINING, Workload
+from benchmarks.workloads import LAYOUTS, LENGTHS, PAPER, TRAINING, Workload
 
 GPU_WORK = ["paper", "lean", "long", "lengths", "small", "small-100", "generate", "positions"]
 
@@ -52,6 +52,16 @@ def rows(
                 yield row(f"a token at {position:,}", timing.time_token_at(PAPER, position))
 
 
+def layout_rows(overrides: list[str]) -> Iterator[str]:
+    yield f"| Layout, one rank | Captured | A step | Times `single`'s |\n{'|---' * 4}|"
+    timings = []
+    for work in LAYOUTS:
+        timings.append(timing.time_trainer(work, overrides))
+        ratio = timings[-1].seconds / timings[0].seconds
+        captured = "yes" if timings[-1].bare_seconds else "no"
+        yield f"| {work.layout} | {captured} | {cell(timings[-1])} | {ratio:.2f} |"
+
+
 def _to_the_end(write: Callable[..., Iterator[torch.Tensor]]) -> Callable[..., object]:
     return lambda *arguments: list(write(*arguments))
 
@@ -59,16 +69,21 @@ def _to_the_end(write: Callable[..., Iterator[torch.Tensor]]) -> Callable[..., o
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__.partition("\n")[0])
     parser.add_argument("--peer", type=Path, help="a checkout of github.com/pathwaycom/bdh")
-    parser.add_argument("--only", nargs="+", choices=[*GPU_WORK, "cpu"], help="the work to time")
+    choices = [*GPU_WORK, "layouts", "cpu"]
+    parser.add_argument("--only", nargs="+", choices=choices, help="the work to time")
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="overrides")
     options, has_gpu = parser.parse_args(), torch.cuda.is_available()
-    names = options.only or (GPU_WORK if has_gpu else ["cpu"])
+    names = options.only or ([*GPU_WORK, "layouts"] if has_gpu else ["cpu"])
     if names != ["cpu"] and not has_gpu:
         parser.error("only the cpu work runs without a GPU")
     if options.peer and not (options.peer / "bdh.py").is_file():
         parser.error(f"{options.peer} has no bdh.py")
     hardware = torch.cuda.get_device_name() if has_gpu else f"{torch.get_num_threads()} CPU threads"
     print(f"{hardware}, torch {torch.__version__}\n")
+    if "layouts" in names:
+        print(*layout_rows(options.set), "", sep="\n", flush=True)
+    if not (names := [name for name in names if name != "layouts"]):
+        return
     beside = "The authors' code" if options.peer else "A plain loop"
     print(f"| Work | dragon_exp | {beside} | Speed-up | Over a bare replay |\n{'|---' * 5}|")
     for line in rows(names, authors(options.peer) if options.peer else Plain, options.set):

@@ -3,11 +3,13 @@
 import contextlib
 import gc
 import io
+import json
 import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
 from itertools import pairwise
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -51,7 +53,11 @@ def _memory(device: str) -> Iterator[Callable[[], float | None]]:
     if device == "cuda":
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
-    yield lambda: torch.cuda.max_memory_allocated() / 2**30 if device == "cuda" else None
+    yield lambda: _gib(device)
+
+
+def _gib(device: str) -> float | None:
+    return torch.cuda.max_memory_allocated() / 2**30 if device == "cuda" else None
 
 
 def _autocast(device: str) -> torch.autocast:
@@ -59,9 +65,10 @@ def _autocast(device: str) -> torch.autocast:
 
 
 class Stopwatch(Callback):
-    """Times whole windows of the real loop: data, logging and callbacks are all inside."""
+    """Times whole windows of the real loop: data, logging and callbacks are all inside.
 
-    timing: Timing
+    It leaves its result in the run's folder, since a rank is a process of its own.
+    """
 
     def __init__(self, work: dict[str, Any]) -> None:
         self.work, self.marks = Workload(**work), list[float]()
@@ -70,13 +77,14 @@ class Stopwatch(Callback):
         if trainer.global_step % self.work.window == 0:
             self.marks.append(_now(self.work.device))
 
-    def on_fit_end(self, trainer: Any, module: Any) -> None:
+    def on_train_end(self, trainer: Any, module: Any) -> None:
         bare = _per_step(module.program.replay, self.work) if module.program else None
-        Stopwatch.timing = Timing(_median_gap(self.marks) / self.work.window, bare_seconds=bare)
+        timing = Timing(_median_gap(self.marks) / self.work.window, _gib(self.work.device), bare)
+        Path(trainer.default_root_dir, "timing.json").write_text(json.dumps(timing))
 
 
 def time_trainer(work: Workload, overrides: list[str]) -> Timing:
-    with tempfile.TemporaryDirectory() as folder, _memory(work.device) as gib:
+    with tempfile.TemporaryDirectory() as folder, _memory(work.device):
         config = dragon_exp.compose(
             [
                 *(f"model.{key}={value}" for key, value in work.model.items()),
@@ -84,6 +92,9 @@ def time_trainer(work: Workload, overrides: list[str]) -> Timing:
                 f"data.seq_len={work.seq_len}",
                 f"data.val_max_tokens={work.seq_len}",
                 f"memory.lean={work.lean}",
+                f"parallel={work.layout}",
+                "parallel.devices=1",
+                f"trainer.capture={work.capture}",
                 f"trainer.accelerator={work.device}",
                 f"trainer.max_steps={(work.windows + 1) * work.window}",
                 f"trainer.log_every={work.log_every}",
@@ -98,7 +109,7 @@ def time_trainer(work: Workload, overrides: list[str]) -> Timing:
         config.callbacks = {"clock": {"_target_": f"{__name__}.Stopwatch", "work": vars(work)}}
         with contextlib.redirect_stdout(io.StringIO()):
             dragon_exp.train(config)
-        return Stopwatch.timing._replace(gib=gib())
+        return Timing(*json.loads(Path(folder, "timing.json").read_text()))
 
 
 def time_baseline(build: Callable[[Workload], nn.Module], work: Workload) -> Timing:

@@ -17,6 +17,8 @@ class Workload:
     log_every: int = 10  # the Trainer's default
     lean: bool = False
     n_head: int = 4
+    layout: str = "single"  # any other runs as one rank
+    capture: str = "auto"
 
     @property
     def model(self) -> dict[str, float]:
@@ -35,5 +37,10 @@ TRAINING = {
     "small-100": replace(SMALL, log_every=100),  # as often as the authors' script logs
     "cpu": Workload(2, 64, 1024, 0.0, batch_size=16, seq_len=64, device="cpu", windows=30),
 }
+_HOST_BOUND = Workload(4, 256, 4096, 0.0, batch_size=32, seq_len=256, windows=10, window=50)
+LAYOUTS = [
+    *(replace(_HOST_BOUND, layout=name) for name in ("single", "ddp", "fsdp", "tensor", "hybrid")),
+    *(replace(_HOST_BOUND, layout=name, capture="false", window=10) for name in ("ddp", "fsdp")),
+]
 # The same number of tokens a step, in short rows and in one long one.
 LENGTHS = [replace(LONG, batch_size=32768 // t, seq_len=t, windows=2) for t in (4096, 32768)]
