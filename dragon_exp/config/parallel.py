@@ -6,15 +6,19 @@ from typing import Literal
 from dragon_exp.config.fields import Node, execution, result
 
 Narrow = Literal["bf16", "fp16"]
+_MOST_RANKS = 2**16
 
 
 @dataclass
 class ParallelConfig(Node):
     name: str = "single"
     devices: Literal["auto"] | int = execution(
-        "auto", "Processes a node: every GPU, or on CPU the fewest that the layout needs.", least=1
+        "auto",
+        "Processes a node: every GPU, or on CPU the fewest that the layout needs.",
+        least=1,
+        most=_MOST_RANKS,
     )
-    num_nodes: int = execution(1, "Nodes, started by torchrun or srun.", least=1)
+    num_nodes: int = execution(1, "Nodes, started by torchrun or srun.", least=1, most=_MOST_RANKS)
     backend: Literal["auto", "nccl", "gloo"] = execution(
         "auto", "NCCL on CUDA, otherwise gloo. On gloo, ranks may share a GPU."
     )
@@ -29,7 +33,7 @@ class ParallelConfig(Node):
 @dataclass
 class DdpConfig(ParallelConfig):
     name: str = "ddp"
-    bucket_cap_mb: float = execution(25.0, "Size of DDP's gradient buckets.", above=0)
+    bucket_cap_mb: float = execution(25.0, "Size of DDP's gradient buckets.", above=0, most=2**20)
     gradient_as_bucket_view: bool = execution(False, "Keep DDP's gradients in its buckets.")
 
 
@@ -37,7 +41,8 @@ class DdpConfig(ParallelConfig):
 class FsdpConfig(ParallelConfig):
     name: str = "fsdp"
     reshard_after_forward: bool = execution(
-        True, "Free a layer's gathered weights between forward and backward."
+        True,
+        "Free the gathered weights of a separate layer (a Dragon has none) after its forward pass.",
     )
     param_dtype: Literal["bf16"] | None = result(None, "Gather weights in this dtype. Lossy.")
     reduce_dtype: Literal["bf16"] | None = result(None, "Reduce gradients in this dtype. Lossy.")
@@ -47,7 +52,10 @@ class FsdpConfig(ParallelConfig):
 class HsdpConfig(FsdpConfig):
     name: str = "hsdp"
     shard_size: Literal["auto"] | int = execution(
-        "auto", "Ranks that shard one replica: a node's, or 2 on a single node.", least=1
+        "auto",
+        "Ranks that shard one replica: a node's, or 2 on a single node.",
+        least=1,
+        most=_MOST_RANKS,
     )
 
 
@@ -62,9 +70,13 @@ class ZeroConfig(ParallelConfig):
 @dataclass
 class PipelineConfig(ParallelConfig):
     name: str = "gpipe"
-    pipeline_stages: int = execution(2, "Ranks in a pipeline; further ones are replicas.", least=2)
+    pipeline_stages: int = execution(
+        2, "Ranks in a pipeline; further ones are replicas.", least=2, most=_MOST_RANKS
+    )
     transport_dtype: Narrow | None = result(None, "Send activations in this dtype. Lossy.")
-    cache_summaries: bool = execution(True, "Send a block summary to each rank only once.")
+    cache_summaries: bool = execution(
+        True, "Under `interleaved`, send a block summary to each rank only once."
+    )
 
 
 @dataclass
@@ -75,14 +87,17 @@ class DeepSpeedPipelineConfig(PipelineConfig):
 @dataclass
 class InterleavedConfig(PipelineConfig):
     name: str = "interleaved"
-    virtual_stages: int = execution(2, "Ranges of layers on each rank.", least=2)
+    virtual_stages: int = execution(2, "Ranges of layers on each rank.", least=2, most=4096)
 
 
 @dataclass
 class TensorConfig(ParallelConfig):
     name: str = "tensor"
     tensor_size: Literal["auto"] | int = execution(
-        "auto", "Ranks that split the neurons: all under `tensor`, 2 under `hybrid`.", least=1
+        "auto",
+        "Ranks that split the neurons: all under `tensor`, 2 under `hybrid`.",
+        least=1,
+        most=_MOST_RANKS,
     )
     partition: Literal["head_aligned", "contiguous"] = execution(
         "head_aligned", "A rank holds whole heads, or a range of every head's neurons."
