@@ -1,6 +1,7 @@
 """Executors by the name that `model.executor` gives."""
 
 import importlib.util
+import logging
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from dragon_exp.errors import UsageError
-from dragon_exp.kernels import chunks, layer, reference, residual
+from dragon_exp.kernels import chunks, layer, reference, residual, toolchain
 
 
 class Executor(NamedTuple):
@@ -28,6 +29,8 @@ EXECUTORS = {
     ),
 }
 HAS_TRITON = importlib.util.find_spec("triton") is not None
+# A dict, since torch.compile would trace through functools.cache and start the compiler again.
+_TRITON_WORKS: dict[str, bool] = {}
 
 
 def _can_fuse(device: torch.device) -> bool:
@@ -37,6 +40,25 @@ def _can_fuse(device: torch.device) -> bool:
     return not torch.cuda.is_available() or torch.cuda.get_device_capability(device) >= (8, 0)
 
 
+def _triton_works(name: str) -> bool:
+    """`auto` needs a Triton that can build. `fused` may live on cached kernels, or is refused."""
+    if name not in _TRITON_WORKS:
+        problem = None
+        if torch.cuda.is_available():
+            problem = toolchain.build_problem() if name == "auto" else toolchain.load_problem()
+        if problem and name == "fused":
+            raise UsageError(
+                f"model.executor=fused needs Triton, but {toolchain.build_problem()}. "
+                "Or set model.executor=chunked."
+            )
+        if problem:  # on a logger that every rank prints, since nodes may differ
+            logging.getLogger(__name__).warning(
+                f"Triton cannot build kernels: {problem}. Using the slower chunked executor."
+            )
+        _TRITON_WORKS[name] = problem is None
+    return _TRITON_WORKS[name]
+
+
 def choose_executor(name: str, device: torch.device) -> str:
     """What `name` means on this device: `auto` becomes the fastest executor."""
     if name == "fused" and not _can_fuse(device):
@@ -44,9 +66,9 @@ def choose_executor(name: str, device: torch.device) -> str:
             "model.executor=fused needs Triton and an NVIDIA GPU from Ampere on, and this run is "
             f"on {device}. Set model.executor=auto."
         )
-    if name != "auto":
+    if name not in ("auto", "fused"):
         return name
-    if _can_fuse(device):
+    if _can_fuse(device) and _triton_works(name):
         return "fused"
     # `chunked` rotates with complex numbers, which other backends may lack.
     return "chunked" if device.type in ("cpu", "cuda") else "dense"
