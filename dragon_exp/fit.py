@@ -18,7 +18,8 @@ from dragon_exp.callbacks.pace import Pace
 from dragon_exp.callbacks.record import Record
 from dragon_exp.data.build import build_dataset
 from dragon_exp.data.contracts import Dataset
-from dragon_exp.errors import RunError
+from dragon_exp.errors import RunError, UsageError
+from dragon_exp.kernels.executors import choose_executor
 from dragon_exp.lightning_internals import leave_signals_alone, pass_only_the_batch
 from dragon_exp.models.build import Values, start_model
 from dragon_exp.models.contracts import Keyed
@@ -30,6 +31,7 @@ from dragon_exp.parallel.build import build_strategy
 from dragon_exp.parallel.ranks import Ranks
 from dragon_exp.parallel.storage import read_weights
 from dragon_exp.runs.console import logging_to, silenced
+from dragon_exp.runs.folder import appears
 from dragon_exp.runs.job import Job, Result
 from dragon_exp.runs.stored import Stored
 from dragon_exp.runtime.heap import keep_freed_memory
@@ -67,12 +69,7 @@ def _fit(job: Job, ranks: Ranks, signals: Signals, logger: RunLogger | None) -> 
     config, layout = job.config, job.layout
     if layout.accelerator == "cpu":
         keep_freed_memory()
-    dataset = build_dataset(config, job.weights)
-    if dataset.fingerprint != job.fingerprint or not job.folder.holds_run():
-        raise RunError(
-            f"Rank {ranks.rank} finds other data than rank 0, or not the run's folder. Every node "
-            "needs the same files, and run.dir on a disk that all share."
-        )
+    dataset = _shared_dataset(job, ranks)
     theirs = users_callbacks(config)
     captures = uses_program(config, layout, theirs)
     build = partial(assemble, dataset, job.weights)
@@ -81,6 +78,26 @@ def _fit(job: Job, ranks: Ranks, signals: Signals, logger: RunLogger | None) -> 
         batches = build(strategy)
         module = Experiment(config, strategy.objective, strategy.groups, batches, captures)
         _train(job, module, strategy, theirs, signals, logger)
+
+
+def _shared_dataset(job: Job, ranks: Ranks) -> Dataset:
+    """The data, once every rank has found what rank 0 did. Otherwise all fail together."""
+    problem = None
+    needed = [job.folder.config_file, *([job.checkpoint.path] if job.checkpoint else [])]
+    if missing := next((path for path in needed if not appears(path)), None):
+        problem = f"does not find {missing}. Put run.dir on a disk that all nodes share."
+    else:
+        try:
+            dataset = build_dataset(job.config, job.weights)
+            if dataset.fingerprint != job.fingerprint:
+                problem = "finds other data than rank 0. Every node needs the same files."
+        except UsageError as error:
+            problem = f"cannot read the data: {error}"
+    ranks.wait_for_all()  # a node with a cache of its own tokenizes again
+    for rank, found in enumerate(ranks.all_gather(problem)):
+        if found:
+            raise RunError(f"Rank {rank} {found}")
+    return dataset
 
 
 def assemble(dataset: Dataset, source: Stored | None, strategy: Strategy) -> Batches:
@@ -97,6 +114,7 @@ def equip(
     config, layout = strategy.config, strategy.layout
     if isinstance(model, Dragon):
         model.lean = config.memory.lean
+        choose_executor(model.executor, strategy.root_device)  # tries Triton, outside any graph
     groups, task = Groups(config.groups, model.train()), build_task(config, dataset)
     device = strategy.root_device
     objective = Objective(model, task, device, layout.precision, config.trainer.compile)
@@ -120,6 +138,7 @@ def _train(
     callbacks = [*theirs, *ours, Pace(ours, signals, job.deadline)]
     if job.checkpoint:
         restore(job.checkpoint, module, strategy, callbacks)
+        ranks.wait_for_all()  # one node's disk may be slower
 
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     trainer = Trainer(

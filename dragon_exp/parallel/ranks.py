@@ -14,8 +14,10 @@ from torch.distributed import constants, distributed_c10d
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from dragon_exp.config.layout import Layout
+from dragon_exp.errors import UsageError
 
 T = TypeVar("T")
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _LONG_WAIT = timedelta(days=7)
 
 
@@ -40,8 +42,13 @@ class Ranks:
     ) -> "Ranks":
         """Join the process group, unless an earlier job in this process has."""
         device = _device(layout, local_rank)
-        if layout.num_nodes == 1:
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+        if address.startswith("file:"):  # ranks of our own, on one machine
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", LOOPBACK)
+        if dist.is_initialized() and layout.backend not in dist.get_backend_config():
+            raise UsageError(
+                f"This process has joined a group on {dist.get_backend()}, and this run needs "
+                f"{layout.backend}. Start it in a launch of its own."
+            )
         _set_timeout(minutes)
         if not dist.is_initialized():
             dist.init_process_group(layout.backend, address, rank=rank, world_size=layout.world)

@@ -3,8 +3,8 @@
 import os
 import secrets
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +14,15 @@ from omegaconf import OmegaConf
 
 from dragon_exp.config.compose import escaped, unescaped
 from dragon_exp.config.parse import parse, to_dict
+from dragon_exp.config.paths import user_path
 from dragon_exp.config.run import RunConfig
 from dragon_exp.config.schema import Config
 from dragon_exp.errors import UsageError
+from dragon_exp.runs import slurm
 from dragon_exp.runs.files import read_json, write_json, write_text
 
 RUN_FORMAT = 1
+NFS_SECONDS = 70  # by default, NFS remembers for up to a minute that a file was missing
 # A folder of runs has one of these.
 LEDGERS = {"sweep": "sweep.json", "bundle": "bundle.json"}
 
@@ -43,12 +46,30 @@ def run_name(run: RunConfig) -> str:
     if run.name is not None:
         return run.name
     if run.dir is not None:
-        return Path(run.dir).expanduser().resolve().name
-    if ids := agent_run():  # before SLURM's, since an agent makes many runs in one job
+        return user_path(run.dir).resolve().name
+    if ids := agent_run():
         return "wandb-{}/{}".format(*ids)
-    if job := os.environ.get("SLURM_JOB_ID"):
-        return f"slurm-{job}"
+    if _is_named_by_slurm(run):
+        return next(slurm.open_folders(run, {})).name
     return f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
+
+
+def _is_named_by_slurm(run: RunConfig) -> bool:
+    is_unnamed = run.name is None and run.dir is None and not agent_run()
+    return is_unnamed and bool(os.environ.get("SLURM_JOB_ID"))
+
+
+def appears(path: Path) -> bool:
+    """Wait for a file that another node has made."""
+    deadline = time.monotonic() + NFS_SECONDS
+    while not path.exists():
+        if time.monotonic() > deadline:
+            return False
+        for parent in reversed(path.parents):  # opening a folder makes NFS ask its server again
+            with suppress(OSError):
+                os.scandir(parent).close()
+        time.sleep(0.2)
+    return True
 
 
 class RunFolder:
@@ -66,7 +87,17 @@ class RunFolder:
     @classmethod
     def of(cls, run: RunConfig) -> "RunFolder":
         path = Path(run.dir) if run.dir is not None else Path(run.root, run_name(run))
-        return cls(path.expanduser().resolve())
+        return cls(user_path(path).resolve())
+
+    @classmethod
+    @contextmanager
+    def claimed(cls, run: RunConfig, settings: Mapping[str, Any]) -> Iterator["RunFolder"]:
+        """`of`, for a command that will write. `settings` tell a SLURM job's commands apart."""
+        if _is_named_by_slurm(run):
+            with slurm.claimed_folder(run, settings) as path:
+                yield cls(path.resolve())
+        else:
+            yield cls.of(run)
 
     def ledger(self, kind: str, version: int) -> dict[str, Any]:
         """What a sweep or a bundle has recorded here; nothing, if it is new."""

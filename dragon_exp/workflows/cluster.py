@@ -5,6 +5,8 @@ import threading
 import time
 from dataclasses import dataclass
 
+import psutil
+
 from dragon_exp.config.layout import Layout
 from dragon_exp.errors import UsageError
 
@@ -20,6 +22,11 @@ class Launcher:
     per_node: int
 
     def check(self, layout: Layout) -> None:
+        if self.world % self.per_node:
+            raise UsageError(
+                f"{self.name} started {self.world} processes, and not as many on each node. "
+                "Give every node the same number, as with --ntasks-per-node."
+            )
         if (self.world, self.per_node) != (layout.world, layout.devices):
             nodes = self.world // self.per_node
             fix = f"parallel.num_nodes={nodes} parallel.devices={self.per_node}"
@@ -37,7 +44,9 @@ class Launcher:
 
             nodes = env.get("SLURM_STEP_NODELIST") or env.get("SLURM_NODELIST", "127.0.0.1")
             env.setdefault("MASTER_ADDR", SLURMEnvironment.resolve_root_node_address(nodes))
-            env.setdefault("MASTER_PORT", str(15000 + int(env.get("SLURM_JOB_ID", 0)) % 10000))
+            job, step = (int(env.get(f"SLURM_{name}_ID", 0)) for name in ("JOB", "STEP"))
+            # A job's steps may run side by side on one node.
+            env.setdefault("MASTER_PORT", str(15000 + (job + 997 * step) % 10000))
 
 
 def follow_parent() -> None:
@@ -57,11 +66,33 @@ def find_launcher() -> Launcher | None:
         world = int(env["WORLD_SIZE"])
         per_node = int(env.get("LOCAL_WORLD_SIZE", world))
         return Launcher("torchrun", int(env["RANK"]), int(env["LOCAL_RANK"]), world, per_node)
-    # A batch script sees SLURM_NTASKS too, so that alone does not mean that srun started us.
-    in_step = int(env.get("SLURM_STEP_ID", _FIRST_SPECIAL_STEP)) < _FIRST_SPECIAL_STEP
     world = int(env.get("SLURM_STEP_NUM_TASKS") or env.get("SLURM_NTASKS", "1"))
-    if world > 1 and "SLURM_PROCID" in env and (in_step or "MASTER_ADDR" in env):
+    if world > 1 and "SLURM_PROCID" in env and _is_in_step() and not _is_typed_in_a_shell():
         nodes = int(env.get("SLURM_STEP_NUM_NODES") or env.get("SLURM_NNODES", "1"))
         rank, local_rank = int(env["SLURM_PROCID"]), int(env["SLURM_LOCALID"])
         return Launcher("srun", rank, local_rank, world, max(1, world // nodes))
     return None
+
+
+def _is_in_step() -> bool:
+    """A batch script and salloc's shell see SLURM_NTASKS too, and each is one process."""
+    env = os.environ
+    if "SLURM_STEP_ID" in env:  # SLURM prints the special ids signed in some places
+        return 0 <= int(env["SLURM_STEP_ID"]) < _FIRST_SPECIAL_STEP
+    return "MASTER_ADDR" in env and env.get("ENVIRONMENT") != "BATCH"
+
+
+def _is_typed_in_a_shell() -> bool:
+    """Under `srun --pty bash`, only task 0 has a terminal, and only it runs what the user types.
+
+    SLURM_PTY_PORT alone does not tell, since the tasks of an srun typed in that shell inherit it.
+    They have no terminal. And only an interactive shell gives a command its own process group.
+    """
+    env = os.environ
+    if "SLURM_PTY_PORT" not in env or env["SLURM_PROCID"] != "0":
+        return False
+    try:
+        task = psutil.Process(int(env["SLURM_TASK_PID"]))
+        return task.terminal() is not None and os.getpgid(task.pid) != os.getpgrp()
+    except (KeyError, OSError, psutil.Error):  # a container may hide the task
+        return True

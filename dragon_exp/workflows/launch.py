@@ -3,10 +3,11 @@
 import os
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 
 from dragon_exp.config.layout import resolve_layout
 from dragon_exp.config.schema import Config
+from dragon_exp.config.tags import data_keys, result_keys
 from dragon_exp.errors import RunError, UsageError
 from dragon_exp.runs.console import log, logging_to
 from dragon_exp.runs.folder import RunFolder
@@ -35,8 +36,7 @@ def launch(config: Config, signals: Signals | None = None) -> Result:
     from dragon_exp.runtime.devices import this_machine
     from dragon_exp.workflows.opening import opened_run
 
-    folder = RunFolder.of(config.run)
-    with opened_run(config, folder, this_machine(), started) as job:
+    with _folder(config) as folder, opened_run(config, folder, this_machine(), started) as job:
         if job:
             with signals.listening(), recording_failure(folder):
                 if job.layout.name == "single":
@@ -46,6 +46,11 @@ def launch(config: Config, signals: Signals | None = None) -> Result:
         return Result.of(folder)
 
 
+def _folder(config: Config) -> AbstractContextManager[RunFolder]:
+    settings = {"command": "train"} | result_keys(config) | data_keys(config)
+    return RunFolder.claimed(config.run, settings)
+
+
 def _as_launched_rank(
     config: Config, launcher: Launcher, started: float, signals: Signals
 ) -> Result:
@@ -53,28 +58,30 @@ def _as_launched_rank(
     if "TORCHELASTIC_RUN_ID" in os.environ:
         follow_parent()
     from dragon_exp.fit import fit
-    from dragon_exp.parallel.ranks import Ranks
     from dragon_exp.runtime.devices import this_machine
+    from dragon_exp.workflows import rendezvous
     from dragon_exp.workflows.opening import opened_run
 
     machine = this_machine(launcher.per_node)
     layout = resolve_layout(config, machine)
     launcher.check(layout)
-    launcher.prepare()
-    minutes = config.parallel.timeout_minutes
-    ranks = Ranks.join(layout, launcher.rank, launcher.local_rank, "env://", minutes)
-    folder = ranks.broadcast(RunFolder.of(config.run))
+    ranks = rendezvous.join(launcher, config, layout)
     with ExitStack() as stack:
-        job: Job | UsageError | None = None
-        if ranks.rank == 0:
+        opened: tuple[RunFolder, Job | None] | UsageError | RunError | None = None
+        if ranks.rank == 0:  # if another rank looked for the folder now, NFS might cache the miss
             try:
-                job = stack.enter_context(opened_run(config, folder, machine, started))
+                folder = stack.enter_context(_folder(config))
+                opened = folder, stack.enter_context(opened_run(config, folder, machine, started))
             except UsageError as error:
-                job = error
+                opened = error
+            except Exception as error:
+                opened = RunError(processes.describe_failure(error, 0))
         ranks.wait_for_all()  # rank 0 may tokenize for hours
-        job = ranks.broadcast(job)
-        if isinstance(job, UsageError):
-            raise job
+        opened = ranks.broadcast(opened)
+        if isinstance(opened, Exception):
+            raise opened
+        assert opened
+        folder, job = opened
         stack.enter_context(signals.listening())
         if job:
             with recording_failure(folder, ranks.rank):

@@ -174,7 +174,10 @@ def describe_failure(error: BaseException, rank: int | None = None) -> str:
             "the disk, and give the same command again."
         )
     who = "The run" if rank is None else f"Rank {rank}"
-    return f"{who} failed:\n{''.join(traceback.format_exception(error)).rstrip()}"
+    message = f"{who} failed:\n{''.join(traceback.format_exception(error)).rstrip()}"
+    if rank is not None and "Timed out waiting" in str(error):  # gloo's words
+        message += "\nAnother rank is stuck or slow. If slow, raise parallel.timeout_minutes."
+    return message
 
 
 def _follow_launcher(pipe: Connection, signals: Signals) -> None:

@@ -58,14 +58,16 @@ def run_sweep(
     refuse_launchers("sweep")
     sources = dataclasses.replace(sources, multirun=True)
     config, fixed, axes = _read(overrides, sources)
-    folder = RunFolder.of(parse({"run": resolve(config.get("run") or {})}).run)
-    config.hydra.sweep.dir = escaped(str(folder.path))
-    runner: Pool | Submitter = Pool(side_by_side)
-    if not config.hydra.launcher._target_.endswith(".BasicLauncher"):
-        runner = Submitter(config)
-        if side_by_side != 1:
-            raise UsageError("--jobs has no effect beside hydra/launcher. Remove one of them.")
+    run = parse({"run": resolve(config.get("run") or {})}).run
+    settings = {"command": "sweep", "file": sources.config_name, "overrides": list(overrides)}
     with ExitStack() as stack:
+        folder = stack.enter_context(RunFolder.claimed(run, settings))
+        config.hydra.sweep.dir = escaped(str(folder.path))
+        runner: Pool | Submitter = Pool(side_by_side)
+        if not config.hydra.launcher._target_.endswith(".BasicLauncher"):
+            runner = Submitter(config)
+            if side_by_side != 1:
+                raise UsageError("--jobs has no effect beside hydra/launcher. Remove one of them.")
         sweep = _Sweep(folder, fixed, axes, sources, trust_code, runner, stack)
         with suppress(_Signalled):
             search(config, axes, sweep.evaluate)
