@@ -1,6 +1,7 @@
 """The two errors that the command line prints without a traceback."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 
@@ -14,5 +15,13 @@ class RunError(RuntimeError):
 
 def suggest(word: str, options: Iterable[str]) -> str:
     """' Did you mean X?' for the option nearest to `word`, or '' if none is near."""
-    near = difflib.get_close_matches(word, list(options), n=1)
-    return f" Did you mean {near[0]}?" if near else ""
+    likeness, nearest = max(((_likeness(word, each), each) for each in options), default=(0, ""))
+    return f" Did you mean {nearest}?" if likeness >= 0.7 else ""
+
+
+def _likeness(word: str, option: str) -> float:
+    """That of the least alike parts, since sharing `optimizer.` makes no two keys near."""
+    parts = [re.split("[./]", each.lower()) for each in (word, option)]
+    if len(parts[0]) != len(parts[1]):  # as with `optimizer_lr`, where only a slip counts
+        return float(re.sub(r"[\W_]", "", word) == re.sub(r"[\W_]", "", option))
+    return min(difflib.SequenceMatcher(None, *pair).ratio() for pair in zip(*parts, strict=True))

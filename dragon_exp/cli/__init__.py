@@ -1,5 +1,6 @@
 """The command line: one file a command, which parses and prints."""
 
+import errno
 import importlib
 import json
 import os
@@ -11,6 +12,7 @@ from pathlib import Path
 
 from dragon_exp import collector
 from dragon_exp.cli.options import COMMANDS
+from dragon_exp.config.paths import user_path
 from dragon_exp.errors import RunError, UsageError, suggest
 
 
@@ -24,15 +26,33 @@ def main(argv: Sequence[str] | None = None) -> int:
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
     try:
-        return _run(arguments)
+        code = _run(arguments)
+        sys.stdout.flush()  # or Python would report a failure as it exits
+        return code
     except (UsageError, RunError) as error:
         print(f"Error: {error}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:  # as in `generate | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _discard_output()
         return 0
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        what = error.filename or "the output"
+        print(
+            f"Error: Cannot write {what}: {error.strerror}. Make room on the disk.", file=sys.stderr
+        )
+        try:
+            sys.stdout.flush()
+        except OSError:
+            _discard_output()
+        return 1
+
+
+def _discard_output() -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _run(arguments: list[str]) -> int:
@@ -45,7 +65,7 @@ def _run(arguments: list[str]) -> int:
     command = importlib.import_module(f"dragon_exp.cli.{name}")
     options = command.parser().parse_intermixed_args(arguments)
     if getattr(options, "config_dir", None):  # its modules become importable
-        sys.path.append(str(Path(options.config_dir).expanduser().resolve()))
+        sys.path.append(str(user_path(options.config_dir, "--config-dir").resolve()))
     if name == "train":
         return int(command.run(options))
     with redirect_stdout(sys.stderr if options.json else sys.stdout):

@@ -1,11 +1,11 @@
 """`compare DIR...`"""
 
 import argparse
-from pathlib import Path
 from typing import Any
 
 from dragon_exp.cli.options import Parser, command_parser
 from dragon_exp.cli.output import write_output
+from dragon_exp.config.paths import user_path
 from dragon_exp.errors import UsageError
 from dragon_exp.runs.comparison import compare
 from dragon_exp.runs.console import log
@@ -32,7 +32,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     if options.json and options.csv == "-":
         raise UsageError("--json and --csv would both be printed. Give --csv a file's name.")
     for flag, name in (("--csv", options.csv), ("--html", options.html)):
-        if name is not None and Path(name).expanduser().is_dir():
+        if name is not None and user_path(name, flag).is_dir():
             raise UsageError(f"{flag} {name} is a folder. Name a file, or put {flag} last.")
     comparison = compare(survey(options.dirs))
     for warning in comparison.warnings:

@@ -3,13 +3,13 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import yaml
 
 from dragon_exp.config.compose import SWEEPS, key_of
 from dragon_exp.config.overrides import FOLDER_KEYS
+from dragon_exp.config.paths import user_path
 from dragon_exp.errors import UsageError, suggest
 
 FILE_FORMAT = 1
@@ -44,7 +44,7 @@ class _AsTyped(yaml.BaseLoader):
 
 def read_bundle(name: str) -> Bundle:
     """`name` is a file, or the name of a ready bundle."""
-    file = Path(name).expanduser()
+    file = user_path(name)
     if not file.is_file() and (SWEEPS / f"{name}.yaml").is_file():
         file = SWEEPS / f"{name}.yaml"
     try:

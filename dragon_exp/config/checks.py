@@ -3,9 +3,10 @@
 import io
 import re
 import sys
-from urllib.parse import urlsplit
+from dataclasses import is_dataclass
+from pathlib import Path
 
-from dragon_exp.config import distill, gdpo, neurons, quant, residual, stream
+from dragon_exp.config import distill, gdpo, neurons, quant, residual, stream, wandb
 from dragon_exp.config import parallel as kinds
 from dragon_exp.config.fields import Custom, keys_of
 from dragon_exp.config.instantiate import custom_nodes
@@ -16,12 +17,16 @@ from dragon_exp.config.run import EarlyStoppingConfig
 from dragon_exp.config.schema import Config
 from dragon_exp.errors import UsageError
 
+MOST_STEP_TOKENS = 2**30  # their ids alone take 8 GiB
+MOST_NAME_BYTES = 255  # on ext4, XFS, APFS and most other file systems
+_PATHS = ("cache_dir", "root", "dir", "init_from")  # besides those that name data
+
 
 def check(config: Config) -> None:
     """A task's refusal of a layout comes before the layout's own needs, which would hide it."""
-    features = (each.check for each in (stream, gdpo, distill, residual, quant, neurons))
+    features = (each.check for each in (stream, gdpo, distill, residual, quant, neurons, wandb))
     last = (_parallel, _main, _run, _credentials)
-    for part in (_model, check_data, _dataset, _optimization, *features, *last):
+    for part in (_text, _model, check_data, _dataset, _optimization, *features, *last):
         part(config)
 
 
@@ -51,12 +56,17 @@ def check_data(config: Config) -> None:
         return
     try:
         io.TextIOWrapper(io.BytesIO(), data.encoding)
-    except LookupError:
+    except (LookupError, ValueError):
         raise UsageError(
             f"data.encoding={data.encoding} is not a text encoding. Try utf-8, cp1252 or utf-16."
         ) from None
     if not isinstance(data, TextConfig):
         return
+    if data.batch_size * data.seq_len > MOST_STEP_TOKENS:
+        raise UsageError(
+            f"A step of data.batch_size × data.seq_len is {data.batch_size * data.seq_len:,} "
+            f"tokens, and the limit is {MOST_STEP_TOKENS:,}. Lower either."
+        )
     if data.url is not None and not re.fullmatch("[0-9a-f]{64}", data.sha256 or ""):
         raise UsageError("data.url needs data.sha256, in 64 lower-case hexadecimal digits.")
     if data.sha256 is not None and data.url is None:
@@ -99,7 +109,7 @@ def _optimization(config: Config) -> None:
         if pattern and pattern.startswith("re:"):
             try:
                 re.compile(pattern.removeprefix("re:"))
-            except re.error as error:
+            except (re.error, OverflowError) as error:
                 raise UsageError(f"{key} is not a regular expression: {error}.") from None
     for name, group in config.groups.items():
         if None not in (group.freeze_from, group.freeze_until) and not group.frozen_at(
@@ -119,6 +129,10 @@ def _parallel(config: Config) -> None:
             raise UsageError("parallel=single is one process. For more, use parallel=ddp or fsdp.")
         if parallel.backend != "auto":
             raise UsageError("parallel.backend has no effect on one process. Use parallel=ddp.")
+        if parallel.timeout_minutes is not None:
+            raise UsageError(
+                "parallel.timeout_minutes has no effect on one process. Use parallel=ddp."
+            )
     if isinstance(parallel, kinds.TensorConfig) and isinstance(config.model, GptConfig):
         raise UsageError(
             f"parallel={parallel.name} splits Dragon's neurons, and does not split a GPT. "
@@ -178,9 +192,30 @@ def _run(config: Config) -> None:
         raise UsageError("trainer.max_time must be above 0.")
     if name is not None and config.run.dir is None and name in ("", ".", "..", "latest"):
         raise UsageError(f"run.name={name} cannot name a folder of its own. Choose another.")
+    for key in ("root", "name") if config.run.dir is None else ("dir",):
+        parts = Path(getattr(config.run, key) or "").parts
+        if any(len(part.encode(errors="replace")) > MOST_NAME_BYTES for part in parts):
+            raise UsageError(
+                f"run.{key} is too long: a folder's name has at most {MOST_NAME_BYTES} bytes. "
+                "Shorten it."
+            )
     for key, callback in config.callbacks.items():
         if isinstance(callback, EarlyStoppingConfig) and not trainer.val_every:
             raise UsageError(f"callbacks.{key} needs validations. Set trainer.val_every.")
+
+
+def _text(config: Config) -> None:
+    """A shell can pass bytes that are not UTF-8. Files may be named so, but nothing else."""
+    texts = {"run.dir": Path(config.run.dir or "").name}  # it names the run
+    nodes = {k: v for k, v in vars(config).items() if is_dataclass(v)}
+    nodes |= {f"callbacks.{name}": node for name, node in config.callbacks.items()}
+    for section, node in nodes.items():
+        names = (name for name, key in keys_of(node).items() if not key.options.get("by_content"))
+        texts |= {f"{section}.{name}": getattr(node, name) for name in names if name not in _PATHS}
+    for key, value in texts.items():
+        for text in value if isinstance(value, list) else [value]:
+            if isinstance(text, str) and re.search("[\ud800-\udfff]", text):
+                raise UsageError(f"{key} is not UTF-8 text: {text!a}. Type it as UTF-8.")
 
 
 def _credentials(config: Config) -> None:
@@ -193,5 +228,5 @@ def _credentials(config: Config) -> None:
                     f"{key}.{name} would be stored with the run. Have your class read it from "
                     "the environment."
                 )
-    if isinstance(config.data, TextConfig) and urlsplit(config.data.url or "").username:
+    if isinstance(config.data, TextConfig) and re.match(r"\w+://[^/?#]+@", config.data.url or ""):
         raise UsageError("data.url holds a login. Download the file yourself and set data.path.")

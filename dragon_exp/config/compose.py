@@ -11,14 +11,18 @@ from pathlib import Path
 from typing import Any, cast
 
 import hydra
+from hydra._internal.sources_registry import SourcesRegistry
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.plugins import Plugins
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from dragon_exp.config.hydra_errors import explained
-from dragon_exp.config.parse import alternatives, known_keys, to_dict
+from dragon_exp.config.parse import alternatives, hint_of, to_dict
+from dragon_exp.config.paths import user_path
 from dragon_exp.config.schema import CHOICES, Config
+from dragon_exp.config.yaml_files import FileSource, read_yaml
 from dragon_exp.errors import UsageError, suggest
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -57,11 +61,6 @@ def choices_of(group: str, sources: Sources) -> list[str]:
 
 def key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
-
-
-def hint_of(key: str) -> Any:
-    """The type of a schema key, or None."""
-    return known_keys().get(re.sub(r"^(groups|callbacks)\.[^.]+\.", r"\1.*.", key))
 
 
 def compose_groups(
@@ -150,6 +149,7 @@ def _given(sources: Sources) -> list[Path]:
 def primary_config(sources: Sources) -> tuple[Path, str]:
     """The folder and the name of the config that composition starts from."""
     name, given = sources.config_name.removesuffix(".yaml"), _given(sources)
+    named = user_path(f"{name}.yaml")
     if sources.config_path is not None:
         return given[0], name
     if name == "config":
@@ -157,7 +157,7 @@ def primary_config(sources: Sources) -> tuple[Path, str]:
     for folder in given:
         if (folder / f"{name}.yaml").is_file():
             return folder, name
-    for file in (Path(f"{name}.yaml").expanduser(), SWEEPS / f"{name}.yaml"):
+    for file in (named, SWEEPS / f"{name}.yaml"):
         if file.is_file():
             return file.parent.resolve(), file.stem
     ready = [file.stem for file in SWEEPS.glob("*.yaml")]
@@ -169,9 +169,7 @@ def _open_groups(folder: Path, name: str, overrides: list[str]) -> tuple[str, li
     file = folder / f"{name}.yaml"
     if not file.is_file():
         raise UsageError(f"There is no config {file}.")
-    node: Any = OmegaConf.to_container(OmegaConf.load(file))
-    if not isinstance(node, dict):
-        raise UsageError(f"{file} is a list. A config is a mapping, as `--cfg job` prints one.")
+    node = read_yaml(file)
     for key, kind, command in (
         ("stages", "a bundle", "python -m dragon_exp bundle"),
         ("program", "a sweep for W&B's server", "wandb sweep"),
@@ -194,6 +192,9 @@ def _own_hydra(folder: Path) -> Iterator[None]:
     """Compose from `folder`, also inside a caller's own Hydra application."""
     instance = GlobalHydra.instance()
     callers, instance.hydra = instance.hydra, None
+    Plugins.instance()  # registers Hydra's own sources
+    sources = SourcesRegistry.instance().types
+    hydras, sources["file"] = sources["file"], FileSource
     try:
         with (
             hydra.initialize_config_dir(str(folder), version_base="1.3"),
@@ -202,11 +203,11 @@ def _own_hydra(folder: Path) -> Iterator[None]:
             warnings.simplefilter("ignore")
             yield
     finally:
-        GlobalHydra.instance().hydra = callers
+        GlobalHydra.instance().hydra, sources["file"] = callers, hydras
 
 
 def _folder(path: str) -> Path:
-    folder = Path(path).expanduser().resolve()
+    folder = user_path(path).resolve()
     if not folder.is_dir():
         raise UsageError(f"There is no config folder {path}.")
     return folder
@@ -227,6 +228,8 @@ def _as_typed(override: str) -> str:
         raise UsageError(f"{override} is not an override. Write KEY=VALUE; see --help.")
     key = key.lstrip("+")
     if key in group_choices():
+        if re.fullmatch(r"[\w.+-]*|\[[\w.+, -]*\]", value):  # `null` and `1` are names too
+            value = re.sub(r"[\w.+-]+", r"'\g<0>'", value)
         return f"{key}={value}"  # `+experiment=x` is a habit from other Hydra projects
     hint = hint_of(key)
     if hint is None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Literal
 from dragon_exp.config.fields import Custom, Node, execution, result
 from dragon_exp.config.model import DataConfig, SizedModel
 from dragon_exp.config.parallel import TensorConfig
+from dragon_exp.config.paths import user_path
 from dragon_exp.errors import UsageError
 
 if TYPE_CHECKING:
@@ -40,7 +41,9 @@ class ImagesConfig(DataConfig):
         None, "Validation images; null holds out some of `path`.", by_content=True
     )
     image_size: int = result(84, "Side of a crop, in pixels.", least=1, most=1036)
-    crops: int = result(4096, "Crops to train on, rounded up to as many of each image.", least=1)
+    crops: int = result(
+        4096, "Crops to train on, rounded up to as many of each image.", least=1, below=2**31
+    )
     min_area: float = result(
         0.02, "The least share of an image's largest square in a crop.", least=0.001, most=1
     )
@@ -108,7 +111,7 @@ def check(config: "Config") -> None:
 
 
 def local_teacher(name: str) -> Path | None:
-    path = Path(name).expanduser()
+    path = user_path(name, "task.teacher")
     return path if name not in TEACHERS and path.exists() else None
 
 

@@ -9,6 +9,8 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict, Unpack
 
+MOST_FP32 = 1e38  # for a number that torch converts to a tensor's dtype
+
 
 class Options(TypedDict, total=False):
     least: float

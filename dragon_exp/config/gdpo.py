@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 from dragon_exp.config import parallel as kinds
-from dragon_exp.config.fields import Custom, Node, execution, result
+from dragon_exp.config.fields import MOST_FP32, Custom, Node, execution, result
 from dragon_exp.config.model import DataConfig, LmConfig
 from dragon_exp.errors import UsageError
 
@@ -91,7 +91,7 @@ class GdpoConfig(Node):
     )
     advantage_clip: float | None = result(None, "Clamp advantages to ± this.", above=0)
     ratio_clip: float | None = result(
-        0.2, "Clip a token's probability ratio to 1 ± this; null does not.", above=0
+        0.2, "Clip a token's probability ratio to 1 ± this; null does not.", above=0, most=MOST_FP32
     )
     policy_weight: float = result(1.0, "A factor on the loss.", above=0)
     shown_answers: int = execution(16, "Rollouts recorded at each validation.", least=0)

@@ -4,13 +4,22 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-import yaml
 from hydra.core.plugins import Plugins
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf.errors import OmegaConfBaseException
 
 from dragon_exp.config.parse import unknown_key
 from dragon_exp.errors import UsageError, suggest
+
+# Hydra lets plain errors out too, as for a group's choice that is a number or too long a name.
+_BAD_INPUT = (
+    HydraException,
+    OmegaConfBaseException,
+    ValueError,
+    TypeError,
+    OSError,
+    RecursionError,
+)
 
 
 def _has(extra: str) -> bool:
@@ -43,7 +52,9 @@ def explained(overrides: Sequence[str] = (), groups: Iterable[str] = ()) -> Iter
         raise UsageError(
             f"Cannot read the override {error.override}. Quote its value twice: KEY=\"'VALUE'\"."
         ) from None
-    except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeError) as error:
+    except UsageError:
+        raise
+    except _BAD_INPUT as error:
         if found := re.match(
             r"Could not override '(.+?)'\.\s+To append to your config", str(error)
         ):

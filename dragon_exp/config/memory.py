@@ -3,7 +3,8 @@
 from typing import TYPE_CHECKING
 
 from dragon_exp.config import parallel as kinds
-from dragon_exp.config.model import DragonConfig, TextConfig
+from dragon_exp.config.model import DragonConfig, SizedModel, TextConfig
+from dragon_exp.config.optim import AdamWConfig, MuonConfig
 from dragon_exp.errors import UsageError
 
 if TYPE_CHECKING:
@@ -76,7 +77,8 @@ def advice(config: "Config", layout: "Layout") -> str:
     if layout.accelerator == "cuda":
         if layout.precision == "fp32":
             tips.append("trainer.precision=bf16")
-        if layout.name == "single" and config.trainer.capture and memory.offload == "none":
+        is_captured = layout.stages == 1 and layout.name != "deepspeed_zero"
+        if is_captured and config.trainer.capture and memory.offload == "none":
             tips.append("trainer.capture=false")
         part = offloadable(config.parallel)[-1]
         if part not in offloaded(config) and not (part == "activations" and config.trainer.compile):
@@ -88,3 +90,27 @@ def advice(config: "Config", layout: "Layout") -> str:
         tips.append("a higher memory.budget_mb")
     last = "a lower data.seq_len" if isinstance(config.data, TextConfig) else "a smaller model"
     return f"Try {', '.join(tips)}{' or ' if tips else ''}{last}. The plan command estimates each."
+
+
+def weights_mb(config: "Config", layout: "Layout", parameters: int) -> float:
+    """The least that a rank keeps on its device for weights, gradients and optimizer state."""
+    if not isinstance(config.model, SizedModel) or "optimizer" in offloaded(config):
+        return 0.0  # unknown: a user's tensors may be frozen or narrow
+    copies, optimizer = 1, config.optimizer
+    if not any(group.freezes for group in config.groups.values()):
+        copies += 1 + isinstance(optimizer, AdamWConfig) * (2 - isinstance(optimizer, MuonConfig))
+    sharers = 1 if layout.name in ("single", "ddp") else layout.world
+    return 4 * parameters * copies / sharers / 2**20
+
+
+def weights_advice(config: "Config", layout: "Layout") -> str:
+    """As `advice`, where the rows in a pass are not what fills the memory."""
+    tips = ["a smaller model"]
+    if layout.accelerator == "cuda":
+        is_whole = layout.name in ("single", "ddp")
+        tips.append("parallel=fsdp on several GPUs" if is_whole else "more GPUs")
+        if "parameters" in set(offloadable(config.parallel)) - offloaded(config):
+            tips.append("memory.offload=parameters")
+    if config.memory.budget_mb is not None:
+        tips.append("a higher memory.budget_mb")
+    return f"Try {' or '.join(tips)}. The plan command estimates each."

@@ -9,9 +9,9 @@ from dragon_exp.config.quant import QuantConfig
 
 @dataclass
 class SizedModel(Node):
-    n_layer: int = result(4, "Layers.", least=1)
-    n_embd: int = result(64, "Width of the residual stream.", least=2)
-    n_head: int = result(4, "Heads.", least=1)
+    n_layer: int = result(4, "Layers.", least=1, most=4096)
+    n_embd: int = result(64, "Width of the residual stream.", least=2, most=2**20)
+    n_head: int = result(4, "Heads.", least=1, most=2**16)
     dropout: float = result(0.0, "Share of units dropped.", least=0, below=1)
 
 
@@ -37,12 +37,14 @@ class DragonConfig(SizedModel):
 @dataclass
 class GptConfig(SizedModel):
     name: str = "gpt"
-    n_neurons: int | None = result(None, "Width of each MLP; null is 4 × `n_embd`.", least=1)
+    n_neurons: int | None = result(
+        None, "Width of each MLP; null is 4 × `n_embd`.", least=1, below=2**31
+    )
 
 
 @dataclass
 class DataConfig(Node):
-    batch_size: int = result(16, "Rows in a step, over all ranks.", least=1)
+    batch_size: int = result(16, "Rows in a step, over all ranks.", least=1, most=2**22)
     micro_batch_size: Literal["auto"] | int | None = execution(
         None,
         "Rows in one pass on one rank; `auto` is the most that fit, and null as many as the "
@@ -82,7 +84,7 @@ class TextConfig(DataConfig):
     text_field: str = result("text", "The field or column that holds a document.")
     prompt_field: str = result("prompt", "Without `text_field`: the part masked from the loss.")
     completion_field: str = result("completion", "Without `text_field`: the part learned.")
-    seq_len: int = result(64, "Tokens in a row.", least=1)
+    seq_len: int = result(64, "Tokens in a row.", least=1, most=2**24)
     val_fraction: float = result(0.1, "Share held out, without `val_path`.", above=0, below=1)
     val_max_tokens: int = result(2_000_000, "Most targets in a validation.", least=1)
     cache_dir: str | None = execution(None, "Where tokens are cached; null is the user's cache.")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from dragon_exp.config.fields import Custom, Node, result
+from dragon_exp.config.fields import MOST_FP32, Custom, Node, result
 
 _BETAS = "Decay rates of Adam's two moments."
 _FINAL = "The last learning rate, as a share of the peak."
@@ -16,7 +16,9 @@ class OptimizerConfig(Node):
     weight_decay: float = result(0.1, "Weight decay, on every tensor.", least=0)
     weight_decay_final: float | None = result(None, _RAMP, least=0)
     clip_norm: float | None = result(None, "Clip the global gradient norm to this.", above=0)
-    clip_value: float | None = result(None, "Or clip each gradient element to ± this.", above=0)
+    clip_value: float | None = result(
+        None, "Or clip each gradient element to ± this.", above=0, most=MOST_FP32
+    )
 
 
 @dataclass

@@ -10,8 +10,8 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Glob
 from hydra.errors import HydraException
 
-from dragon_exp.config.compose import Sources, choices_of, hint_of, key_of, quote
-from dragon_exp.config.parse import alternatives
+from dragon_exp.config.compose import Sources, choices_of, key_of, quote
+from dragon_exp.config.parse import alternatives, hint_of
 from dragon_exp.errors import UsageError
 
 # They name the folder of a whole sweep or bundle, so a comma in them is only a comma.

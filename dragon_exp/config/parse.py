@@ -5,9 +5,10 @@ accept `nan`, so values are typed here instead.
 """
 
 import dataclasses
-import math
 import operator
 import os
+import re
+import sys
 import types
 import typing
 from collections.abc import Callable, Mapping
@@ -98,12 +99,18 @@ def known_keys() -> dict[str, Any]:
     }
 
 
+def hint_of(key: str) -> Any:
+    """The type of a schema key, or None."""
+    return known_keys().get(re.sub(r"^(groups|callbacks)\.[^.]+\.", r"\1.*.", key))
+
+
 def unknown_key(key: str, others: typing.Iterable[str] = ()) -> UsageError:
     """The error for a key that no choice has."""
     near = suggest(key, [*others, *hints(Config), *(k for k in known_keys() if "*" not in k)])
-    for known in known_keys():
-        if not near and known.endswith(f".{key}"):
-            near = f" Did you mean {known}?"
+    for ending in (key, key.rpartition(".")[2]):  # the right name, in no section or a wrong one
+        for known in known_keys():
+            if not near and known != key and known.endswith(f".{ending}"):
+                near = f" Did you mean {known.replace('*', 'NAME')}?"
     return UsageError(f"There is no key {key}.{near} See --help.")
 
 
@@ -188,7 +195,8 @@ def _words(hint: Any) -> list[str]:
 
 def _convert(raw: Any, hint: Any) -> Any:
     """`raw` as the first of `hint`'s alternatives that it fits, or a TypeError."""
-    is_number = isinstance(raw, int | float) and not isinstance(raw, bool) and math.isfinite(raw)
+    is_number = isinstance(raw, int | float) and not isinstance(raw, bool)
+    is_number = is_number and abs(raw) <= sys.float_info.max
     if raw in _words(hint):
         return raw
     if raw is False and "off" in _words(hint):  # as YAML reads a bare `off`

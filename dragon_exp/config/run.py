@@ -10,10 +10,12 @@ from dragon_exp.errors import UsageError
 
 @dataclass
 class TrainerConfig:
-    max_steps: int = result(500, "Optimizer updates. It may be raised to train on.", least=1)
+    max_steps: int = result(
+        500, "Optimizer updates. It may be raised to train on.", least=1, below=2**63
+    )
     stop_at: int | None = execution(None, "Save and stop at this step.", least=1)
     max_time: float | str | None = execution(
-        None, "Save and stop after this long: seconds, `90m`, `2h` or `[DD:]HH:MM:SS`.", above=0
+        None, "Save and stop after this long: seconds, `90m`, `2h` or `[[DD:]HH:]MM:SS`.", above=0
     )
     val_every: int | None = execution(
         250, "Steps between validations, besides the first and last; 0 or null is none.", least=0
@@ -25,7 +27,7 @@ class TrainerConfig:
     )
     compile: bool = execution(False, "Run the model and its loss through `torch.compile`.")
     capture: Literal["auto"] | bool = execution(
-        "auto", "Replay the step as a CUDA graph: `auto` is on one GPU, with built-in parts."
+        "auto", "Replay the step as a CUDA graph: `auto` is on GPUs, with built-in parts."
     )
     deterministic: Literal["auto"] | bool = execution(
         "auto",
@@ -38,11 +40,11 @@ class TrainerConfig:
         if not isinstance(self.max_time, str):
             return self.max_time
         units = {"s": 1, "m": 60, "h": 3600, "d": 86400}
-        if found := re.fullmatch(r"(\d+(?:\.\d+)?)([smhd]?)", self.max_time):
+        if found := re.fullmatch(r"(\d+(?:_\d+)*(?:\.\d+)?(?:e[-+]?\d+)?)([smhd]?)", self.max_time):
             return float(found[1]) * units[found[2] or "s"]
-        if re.fullmatch(r"\d+(:\d+){2,3}", self.max_time):
+        if re.fullmatch(r"\d+(:\d+){1,3}(\.\d+)?", self.max_time):
             parts = reversed(self.max_time.split(":"))
-            return sum(int(part) * unit for part, unit in zip(parts, units.values(), strict=False))
+            return sum(float(n) * unit for n, unit in zip(parts, units.values(), strict=False))
         raise UsageError(
             f"trainer.max_time={self.max_time} is not a duration. "
             "Give seconds, 90m, 2h or HH:MM:SS."
@@ -111,5 +113,5 @@ class SamplesConfig(Node):
     name: str = "samples"
     every: int | None = execution(None, "Steps between samples, besides the last.", least=1)
     prompt: str = execution("\n", "The text to continue.")
-    tokens: int = execution(200, "Tokens in a sample.", least=1)
+    tokens: int = execution(200, "Tokens in a sample.", least=1, most=2**20)
     temperature: float = execution(0.8, "Sampling temperature; 0 is greedy.", least=0)

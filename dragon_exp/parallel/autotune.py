@@ -7,11 +7,12 @@ from contextlib import contextmanager
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
+import psutil
 import torch
 from torch import Tensor, nn
 
 from dragon_exp.config.layout import Layout
-from dragon_exp.config.memory import advice, micro_batch_sizes, tunes
+from dragon_exp.config.memory import advice, micro_batch_sizes, tunes, weights_advice, weights_mb
 from dragon_exp.config.parallel import DdpConfig
 from dragon_exp.errors import RunError
 from dragon_exp.models.base import evaluating
@@ -24,7 +25,14 @@ from dragon_exp.runs.console import log
 from dragon_exp.runs.files import write_json
 from dragon_exp.runs.job import Job
 from dragon_exp.runtime.devices import to_device
-from dragon_exp.runtime.memory import Meter, is_out_of_memory, limited, memory_usage, release_memory
+from dragon_exp.runtime.memory import (
+    MIB,
+    Meter,
+    is_out_of_memory,
+    limited,
+    memory_usage,
+    release_memory,
+)
 from dragon_exp.runtime.step import MicroBatch, Outcome
 from dragon_exp.tasks.batches import Batches, prepared
 from dragon_exp.tasks.capture import StepProgram
@@ -65,6 +73,12 @@ def within_memory(job: Job, ranks: Ranks, assemble: Assemble, captures: bool) ->
     """The layout with a micro-batch that fits, for a block in which the budget holds."""
     config, layout = job.config, job.layout
     budget = config.memory.budget_mb
+    weights = weights_mb(config, layout, job.folder.spec()["model"]["parameters"])
+    most, free = _capacity(layout, ranks.device)
+    if budget is not None and weights > budget:
+        raise _too_large(job, weights, f"memory.budget_mb={budget:.10g}")
+    if weights > most:
+        raise _too_large(job, weights, f"the {most:,.0f} MiB that a rank can have")
     try:
         if tunes(config) or budget is not None:
             layout = _tuned(job, ranks, assemble, captures)
@@ -74,8 +88,27 @@ def within_memory(job: Job, ranks: Ranks, assemble: Assemble, captures: bool) ->
         if isinstance(error, RunError) or not is_out_of_memory(error):
             raise
         log.debug(str(error))
+        if weights > free:
+            raise _too_large(job, weights, f"the {free:,.0f} MiB that were free") from error
         who = "The run" if ranks.world == 1 else f"Rank {ranks.rank}"
         raise RunError(f"{who} ran out of memory. {advice(config, layout)}") from error
+
+
+def _capacity(layout: Layout, device: torch.device) -> tuple[float, float]:
+    """In MiB: what a rank could not exceed on an idle machine, and what it has free now."""
+    usage = memory_usage(device)
+    if device.type != "cpu":  # its allocator says so when it runs out
+        return math.inf, usage.free_mb + usage.reserved_mb
+    # The system would grant more, and kill the process once it is used. Only Linux's swap is fixed.
+    most = usage.total_mb + psutil.swap_memory().total / MIB if psutil.LINUX else math.inf
+    return most / layout.devices, usage.free_mb / layout.devices
+
+
+def _too_large(job: Job, weights: float, limit: str) -> RunError:
+    return RunError(
+        f"The model does not fit in {limit}: its weights, gradients and optimizer state take at "
+        f"least {weights:,.1f} MiB. {weights_advice(job.config, job.layout)}"
+    )
 
 
 def _tuned(job: Job, ranks: Ranks, assemble: Assemble, captures: bool) -> Layout:
