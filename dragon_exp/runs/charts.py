@@ -1,7 +1,8 @@
 """Loss curves as SVG. No text of a user's reaches matplotlib, which would read `$x$` as maths."""
 
 import io
-from collections.abc import Sequence
+from array import array
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import matplotlib
@@ -11,8 +12,9 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 from numpy.typing import NDArray
 
-from dragon_exp.runs.rows import Row
-from dragon_exp.runs.survey import is_number
+from dragon_exp.runs.rows import Row, is_number
+
+Curve = NDArray[np.float64]  # [points, 4]: the three axes, NaN where a run has none, and a metric
 
 AXES = {"step": "steps", "train/tokens": "tokens", "perf/train_seconds": "seconds of training"}
 _POINTS = 200  # of a curve; a longer one is averaged down
@@ -32,7 +34,7 @@ _STYLE = {
 
 
 class Series(NamedTuple):
-    rows: Sequence[Row]
+    curves: Mapping[str, Curve]  # by metric
     label: str  # starts the id of each of its lines, for the page's styles
     colour: str
     finished: bool
@@ -40,7 +42,7 @@ class Series(NamedTuple):
 
 def draw(series: Sequence[Series], metric: str) -> str | None:
     """`metric` against steps, tokens and time, side by side. None if no run has logged it."""
-    curves = [(each, curve) for each in series if len(curve := _curve(each.rows, metric))]
+    curves = [(each, curve) for each in series if len(curve := each.curves[metric])]
     if not curves:
         return None
     shown = [i for i in range(len(AXES)) if any(np.isfinite(c[:, i]).any() for _, c in curves)]
@@ -77,21 +79,25 @@ def draw(series: Sequence[Series], metric: str) -> str | None:
     return out.getvalue()[out.getvalue().index("<svg") :]
 
 
-def _curve(rows: Sequence[Row], metric: str) -> NDArray[np.float64]:
-    """[points, 4]: the three axes, NaN where a run has none, and the metric."""
-    points = [
-        [value if is_number(value := row.get(key)) else np.nan for key in (*AXES, metric)]
-        for row in rows
-        if is_number(row.get(metric))
-    ]
-    curve = np.array(points, dtype=np.float64).reshape(-1, len(AXES) + 1)
+def read_curves(rows: Iterable[Row], metrics: Collection[str]) -> dict[str, Curve]:
+    """One run's curves, from one pass that keeps no row."""
+    points = {metric: array("d") for metric in metrics}
+    for row in rows:
+        axes = [row[key] if is_number(row.get(key)) else np.nan for key in AXES]
+        for metric in metrics:
+            if is_number(row.get(metric)):
+                points[metric].extend([*axes, row[metric]])
+    return {k: _averaged(np.array(v).reshape(-1, len(AXES) + 1)) for k, v in points.items()}
+
+
+def _averaged(curve: Curve) -> Curve:
     if len(curve) <= _POINTS:
         return curve
     edges = np.linspace(0, len(curve), _POINTS + 1).astype(int)
     return np.add.reduceat(curve, edges[:-1]) / np.diff(edges)[:, None]
 
 
-def _limits(curves: Sequence[NDArray[np.float64]]) -> tuple[float, float]:
+def _limits(curves: Sequence[Curve]) -> tuple[float, float]:
     """Leave out the first plunge and a divergence, either of which would flatten the rest."""
     longest = max(curve[-1, 0] for curve in curves)
     values = np.concatenate([curve[:, -1] for curve in curves])

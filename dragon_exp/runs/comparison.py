@@ -71,7 +71,7 @@ def _rank(loss: float | None) -> float:
 
 
 def _entry(source: Surveyed, settings: Settings, root: Path, keys: Sequence[str]) -> Entry:
-    last, best = source.metrics
+    last, best = source.metrics()
     step, tokens, seconds = (last.get(k) for k in ("step", "train/tokens", "perf/train_seconds"))
     return {
         "name": source.folder.path.relative_to(root).as_posix(),

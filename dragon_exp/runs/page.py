@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from html import escape
 
-from dragon_exp.runs.charts import Series, draw
+from dragon_exp.runs.charts import Series, draw, read_curves
 from dragon_exp.runs.comparison import Comparison
 from dragon_exp.runs.tables import Column, group_columns, one_line, run_columns
 
@@ -45,7 +45,7 @@ def as_html(comparison: Comparison) -> str:
     colours = [_colour(run["group"]) for run in runs]
     labels = [f"curve-{run['group']}-{index}" for index, run in enumerate(runs)]
     series = [
-        Series(source.rows, label, colour, source.status == "finished")
+        Series(read_curves(source.rows(), _CHARTS), label, colour, source.status == "finished")
         for source, label, colour in zip(comparison.sources, labels, colours, strict=True)
     ]
     count = f"{len(runs)} run{'s' * (len(runs) > 1)}"

@@ -2,7 +2,8 @@
 
 import json
 import math
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +12,27 @@ from dragon_exp.runs.files import write_text
 Row = dict[str, Any]
 
 
+def is_number(value: Any) -> bool:
+    """Whether a value is one that can be averaged and drawn: not NaN, infinite, or true."""
+    return type(value) in (int, float) and abs(value) <= sys.float_info.max
+
+
+def iter_rows(path: Path) -> Iterator[Row]:
+    """The rows, one at a time. A line that a crash cut short, or that has no step, is left out."""
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        for line in file:
+            try:
+                row = json.loads(line)
+            except (ValueError, RecursionError):
+                continue
+            if isinstance(row, dict) and is_number(row.get("step")):
+                yield row
+
+
 def read_rows(path: Path) -> list[Row]:
-    """The complete rows. A last line that a crash cut short is left out."""
-    rows = []
-    for line in path.read_bytes().split(b"\n")[:-1] if path.exists() else []:
-        try:
-            rows.append(json.loads(line))
-        except ValueError:
-            continue
-    return rows
+    return list(iter_rows(path))
 
 
 def append_row(path: Path, row: Mapping[str, Any]) -> Row:
@@ -35,5 +48,5 @@ def append_row(path: Path, row: Mapping[str, Any]) -> Row:
 def keep_rows(path: Path, through: int) -> None:
     """Drop the rows after step `through`, which a resumed run is about to write again."""
     if path.exists():
-        kept = [row for row in read_rows(path) if row["step"] <= through]
+        kept = (row for row in iter_rows(path) if row["step"] <= through)
         write_text(path, "".join(json.dumps(row) + "\n" for row in kept))

@@ -9,18 +9,17 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from dragon_exp.config.compose import unescaped
 from dragon_exp.config.parse import parse
+from dragon_exp.config.paths import user_path
 from dragon_exp.config.schema import Config
+from dragon_exp.config.yaml_files import read_yaml
 from dragon_exp.errors import UsageError
 from dragon_exp.runs.folder import RUN_FORMAT, RunFolder
-from dragon_exp.runs.rows import Row, read_rows
+from dragon_exp.runs.rows import Row, is_number, iter_rows
 
 _BULKY = {"checkpoints", "wandb"}
 
@@ -34,34 +33,30 @@ class Surveyed:
     problem: str | None  # the run's error, or which of its files cannot be read
     summary: dict[str, Any]
 
-    @cached_property
-    def rows(self) -> list[Row]:
-        try:
-            rows = read_rows(self.folder.metrics_file)
-        except OSError:
-            return []
-        return [row for row in rows if isinstance(row, dict) and is_number(row.get("step"))]
+    def rows(self) -> Iterator[Row]:
+        """Read anew at each call, since the rows of many runs do not fit in memory."""
+        with suppress(OSError):
+            yield from iter_rows(self.folder.metrics_file)
 
-    @cached_property
     def metrics(self) -> tuple[Row, Row]:
-        """Each metric's last value, and the best validation."""
+        """Each metric's last value, and the best validation. Step 0's measures no training."""
         last, best = self.summary.get("last"), self.summary.get("best")
         if self.status == "finished" and isinstance(last, dict) and isinstance(best, dict):
             return _numbers(last), _numbers(best)
         # The summary of any other run may lag behind its record.
-        rows = [_numbers(row) for row in self.rows]
-        validations = [row for row in rows if row["step"] and "val/loss" in row]
-        last = {key: value for row in rows for key, value in row.items()}
-        return last, min(validations, key=lambda row: row["val/loss"], default={})
+        last, best = {}, {}
+        for row in self.rows():
+            if not row["step"]:
+                row = {key: value for key, value in row.items() if not key.startswith("val/")}
+            last |= row
+            if is_number(loss := row.get("val/loss")) and loss < best.get("val/loss", math.inf):
+                best = row
+        return _numbers(last), _numbers(best)
 
     def fact(self, section: str, key: str) -> Any:
         """An entry of spec.json, or None."""
         found = self.spec.get(section)
         return found.get(key) if isinstance(found, dict) else None
-
-
-def is_number(value: object) -> bool:
-    return isinstance(value, int | float) and math.isfinite(value)
 
 
 def _numbers(row: Row) -> Row:
@@ -72,7 +67,7 @@ def survey(places: Iterable[str | Path]) -> list[Surveyed]:
     """Every run at or under these folders, once however many links lead to it."""
     found: set[Path] = set()
     for place in places:
-        path = Path(place).expanduser()
+        path = user_path(place)
         if not path.is_dir():
             problem = "is not a folder" if path.exists() else "does not exist"
             raise UsageError(f"{place} {problem}. Name a run, a sweep or a folder of runs.")
@@ -109,11 +104,9 @@ def _read(folder: RunFolder) -> Surveyed:
         summary = _summary(folder)  # it may have ended since the first look
         status = "killed" if summary.get("status") == "running" else summary.get("status")
     config, spec = None, {}
-    # RunFolder.config's pure-Python loader would take most of a comparison's time.
-    with suppress(OSError, ValueError, yaml.YAMLError):
-        raw = yaml.load(folder.config_file.read_bytes(), yaml.CSafeLoader)
-        whole = isinstance(raw, dict) and "run" in raw  # the last section
-        config = parse(unescaped(raw)) if whole else None
+    with suppress(UsageError):
+        raw = read_yaml(folder.config_file)
+        config = parse(unescaped(raw)) if "run" in raw else None  # the last section of a whole file
     with suppress(OSError, UsageError):
         spec = folder.spec()
     parts = {"config.yaml": config, "spec.json": spec, "summary.json": isinstance(status, str)}
