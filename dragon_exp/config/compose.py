@@ -160,6 +160,8 @@ def primary_config(sources: Sources) -> tuple[Path, str]:
     for file in (named, SWEEPS / f"{name}.yaml"):
         if file.is_file():
             return file.parent.resolve(), file.stem
+    if named.with_suffix("").is_file():
+        raise UsageError(f"Hydra reads only files whose names end in .yaml. Rename {name}.")
     ready = [file.stem for file in SWEEPS.glob("*.yaml")]
     raise UsageError(f"There is no config {name}.yaml.{suggest(name, ready)}")
 

@@ -91,9 +91,16 @@ def _entry(source: Surveyed, settings: Settings, root: Path, keys: Sequence[str]
         "train_seconds": seconds,
         "tokens_per_second": tokens / seconds if tokens and seconds else None,
         "steps_per_second": step / seconds if step and seconds else None,
-        "problem": source.problem,
+        "problem": source.problem or _skipped(source),
         "peak_memory_mb": last.get("perf/peak_memory_mb"),
     }
+
+
+def _skipped(source: Surveyed) -> str | None:
+    if not source.skipped or source.status == "running":  # its last line may be half written
+        return None
+    count, first = len(source.skipped), min(source.skipped)
+    return f"Lines of metrics.jsonl that are not rows: {count}, from line {first} on"
 
 
 def _heading(key: str) -> str:

@@ -17,18 +17,23 @@ def is_number(value: Any) -> bool:
     return type(value) in (int, float) and abs(value) <= sys.float_info.max
 
 
-def iter_rows(path: Path) -> Iterator[Row]:
-    """The rows, one at a time. A line that a crash cut short, or that has no step, is left out."""
+def iter_rows(path: Path, skipped: set[int] | None = None) -> Iterator[Row]:
+    """The rows, one at a time.
+
+    A line that a crash cut short, or that has no step, is left out. `skipped` gets its number.
+    """
     if not path.exists():
         return
     with path.open("rb") as file:
-        for line in file:
+        for number, line in enumerate(file, 1):
             try:
                 row = json.loads(line)
             except (ValueError, RecursionError):
-                continue
+                row = None
             if isinstance(row, dict) and is_number(row.get("step")):
                 yield row
+            elif skipped is not None and line.strip():
+                skipped.add(number)
 
 
 def read_rows(path: Path) -> list[Row]:

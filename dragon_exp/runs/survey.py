@@ -8,7 +8,7 @@ import math
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -32,11 +32,12 @@ class Surveyed:
     status: str  # summary.json's, or `killed`, or `incomplete`
     problem: str | None  # the run's error, or which of its files cannot be read
     summary: dict[str, Any]
+    skipped: set[int] = field(default_factory=set)  # lines that `rows` has left out
 
     def rows(self) -> Iterator[Row]:
         """Read anew at each call, since the rows of many runs do not fit in memory."""
         with suppress(OSError):
-            yield from iter_rows(self.folder.metrics_file)
+            yield from iter_rows(self.folder.metrics_file, self.skipped)
 
     def metrics(self) -> tuple[Row, Row]:
         """Each metric's last value, and the best validation. Step 0's measures no training."""

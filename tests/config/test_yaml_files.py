@@ -132,6 +132,12 @@ def test_a_bad_file_is_named_in_one_line(tmp_path, capsys, content, message):
     assert message in capsys.readouterr().err.partition("\n")[0]
 
 
+def test_another_ending_is_named_as_the_cause(tmp_path):
+    (tmp_path / "mine.yml").write_text(HEAD)
+    with pytest.raises(UsageError, match=r"end in \.yaml\. Rename .*mine\.yml"):
+        config(config_name=tmp_path / "mine.yml")
+
+
 def test_a_callers_own_hydra_application_keeps_its_reader(tmp_path):
     (tmp_path / "theirs.yaml").write_text("at: 1:30")
     with initialize_config_dir(str(tmp_path), version_base="1.3"):

@@ -52,6 +52,7 @@ def test_lines_that_are_not_rows_stop_neither_compare_nor_a_resume(lab, shared_l
     junk = "\n".join(NOT_ROWS) + "\n"
     folder.metrics_file.write_text(junk + folder.metrics_file.read_text() + junk)
     folder.samples_file.write_text(junk)
+    before["runs"][0]["problem"] = "Lines of metrics.jsonl that are not rows: 18, from line 1 on"
     assert command("compare", folder.path, "--html", lab.folder / "page.html") == before
     assert_identical(lab.train(), shared_lab.reference())
 
