@@ -4,6 +4,8 @@ import difflib
 import re
 from collections.abc import Iterable
 
+_NEAR = 0.7  # two swapped letters of four give 0.75
+
 
 class UsageError(ValueError):
     """Bad config or input. The message names the key or file, and the fix. Exit code 2."""
@@ -16,7 +18,7 @@ class RunError(RuntimeError):
 def suggest(word: str, options: Iterable[str]) -> str:
     """' Did you mean X?' for the option nearest to `word`, or '' if none is near."""
     likeness, nearest = max(((_likeness(word, each), each) for each in options), default=(0, ""))
-    return f" Did you mean {nearest}?" if likeness >= 0.7 else ""
+    return f" Did you mean {nearest}?" if likeness >= _NEAR else ""
 
 
 def _likeness(word: str, option: str) -> float:
@@ -24,4 +26,7 @@ def _likeness(word: str, option: str) -> float:
     parts = [re.split("[./]", each.lower()) for each in (word, option)]
     if len(parts[0]) != len(parts[1]):  # as with `optimizer_lr`, where only a slip counts
         return float(re.sub(r"[\W_]", "", word) == re.sub(r"[\W_]", "", option))
-    return min(difflib.SequenceMatcher(None, *pair).ratio() for pair in zip(*parts, strict=True))
+    return min(
+        max(difflib.SequenceMatcher(None, a, b).ratio(), _NEAR * (len(a) > 2 and b.startswith(a)))
+        for a, b in zip(*parts, strict=True)
+    )

@@ -127,6 +127,7 @@ def test_one_line_and_no_folder(tmp_path, monkeypatch, capsys, overrides, messag
         ("trainer.gradient_clip_val", None),
         ("checkpoint.dirpath", None),
         ("model.layers", "model.n_layer"),
+        ("trainer.det", "trainer.deterministic"),
         ("optimiser.lr", "optimizer.lr"),
         ("optimizer.LR", "optimizer.lr"),
         ("optimizer_lr", "optimizer.lr"),
