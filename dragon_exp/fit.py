@@ -25,7 +25,7 @@ from dragon_exp.models.build import Values, start_model
 from dragon_exp.models.contracts import Keyed
 from dragon_exp.models.dragon import Dragon
 from dragon_exp.optim.groups import Groups
-from dragon_exp.parallel.autotune import within_memory
+from dragon_exp.parallel.autotune import allocating_weights, within_memory
 from dragon_exp.parallel.base import Strategy
 from dragon_exp.parallel.build import build_strategy
 from dragon_exp.parallel.ranks import Ranks
@@ -104,7 +104,8 @@ def assemble(dataset: Dataset, source: Stored | None, strategy: Strategy) -> Bat
     """Give a strategy a new model and task. Probes of memory get theirs likewise."""
     config, vocab_size = strategy.config, getattr(dataset, "vocab_size", None)
     stored = read_weights(source, config.model) if source else None
-    return equip(strategy, dataset, *start_model(config.model, vocab_size, config.seed, stored))
+    with allocating_weights(strategy):
+        return equip(strategy, dataset, *start_model(config.model, vocab_size, config.seed, stored))
 
 
 def equip(

@@ -94,6 +94,19 @@ def within_memory(job: Job, ranks: Ranks, assemble: Assemble, captures: bool) ->
         raise RunError(f"{who} ran out of memory. {advice(config, layout)}") from error
 
 
+@contextmanager
+def allocating_weights(strategy: Strategy) -> Iterator[None]:
+    """For a block that reads no batch, so that running out of memory is the model's doing."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        log.debug(str(error))
+        tips = weights_advice(strategy.config, strategy.layout)
+        raise RunError(f"The model does not fit in memory, even without a batch. {tips}") from error
+
+
 def _capacity(layout: Layout, device: torch.device) -> tuple[float, float]:
     """In MiB: what a rank could not exceed on an idle machine, and what it has free now."""
     usage = memory_usage(device)

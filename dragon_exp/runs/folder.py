@@ -8,7 +8,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import yaml
 from filelock import FileLock, Timeout
 from omegaconf import OmegaConf
 
@@ -17,6 +16,7 @@ from dragon_exp.config.parse import parse, to_dict
 from dragon_exp.config.paths import user_path
 from dragon_exp.config.run import RunConfig
 from dragon_exp.config.schema import Config
+from dragon_exp.config.yaml_files import read_yaml
 from dragon_exp.errors import UsageError
 from dragon_exp.runs import slurm
 from dragon_exp.runs.files import read_json, write_json, write_text
@@ -158,9 +158,11 @@ class RunFolder:
             lock.release()
 
     def config(self) -> Config:
+        if not (raw := read_yaml(self.config_file)):
+            raise UsageError(f"{self.config_file} is empty. Restore it, or choose another run.dir.")
         try:
-            return parse(unescaped(yaml.safe_load(self.config_file.read_bytes())))
-        except (yaml.YAMLError, UsageError) as error:
+            return parse(unescaped(raw))
+        except UsageError as error:
             raise UsageError(f"Cannot read {self.config_file}: {error}") from None
 
     def spec(self) -> dict[str, Any]:

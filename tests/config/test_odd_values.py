@@ -7,6 +7,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -166,6 +167,19 @@ def test_weights_that_do_not_fit_get_no_advice_about_rows(lab, override, limit):
     with pytest.raises(RunError, match=f"model does not fit in .*{limit}.*smaller model") as caught:
         lab.train(override)
     assert "micro" not in str(caught.value) and "seq_len" not in str(caught.value)
+
+
+class Huge(torch.nn.Embedding):
+    def __init__(self, vocab_size):
+        super().__init__(vocab_size, 2**42)
+
+    def initial_value(self, name, generator):
+        return torch.empty(self.weight.shape)
+
+
+def test_nor_does_a_users_model_that_cannot_be_allocated(lab):
+    with pytest.raises(RunError, match=r"even without a batch\. Try a smaller model\."):
+        lab.train("model=custom", f"model._target_={__name__}.Huge")
 
 
 def test_nor_do_weights_that_only_a_busy_device_has_no_room_for(lab):

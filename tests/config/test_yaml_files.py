@@ -13,7 +13,7 @@ from dragon_exp.config.compose import CONF, SWEEPS, Sources, compose_with_hydra,
 from dragon_exp.config.parse import to_dict
 from dragon_exp.config.schema import Config
 from dragon_exp.config.yaml_files import read_yaml
-from dragon_exp.runs.folder import to_yaml
+from dragon_exp.runs.folder import RunFolder, to_yaml
 from dragon_exp.workflows.configure import checked, configure
 
 HEAD = "defaults: [config, _self_]\n"
@@ -130,6 +130,15 @@ def test_a_bad_file_is_named_in_one_line(tmp_path, capsys, content, message):
     (tmp_path / "mine.yaml").write_bytes(content)
     assert main(["-cn", str(tmp_path / "mine.yaml"), "--cfg", "job"]) == 2
     assert message in capsys.readouterr().err.partition("\n")[0]
+
+
+def test_a_runs_edited_config_is_read_likewise(tmp_path):
+    (tmp_path / "config.yaml").write_text("optimizer: {lr: 1e-3}\ntrainer: {max_time: 1:12:00:00}")
+    stored = RunFolder(tmp_path).config()
+    assert (stored.optimizer.lr, stored.trainer.max_seconds) == (0.001, 129_600)
+    (tmp_path / "config.yaml").write_text("")
+    with pytest.raises(UsageError, match="is empty"):
+        RunFolder(tmp_path).config()
 
 
 def test_another_ending_is_named_as_the_cause(tmp_path):
