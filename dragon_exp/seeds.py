@@ -2,6 +2,8 @@
 
 import hashlib
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -21,3 +23,18 @@ def seed_generators(seed: int) -> None:
         torch.cuda.manual_seed(seed)
     elif torch.backends.mps.is_available():
         torch.mps.manual_seed(seed)
+
+
+@contextmanager
+def restoring_generators() -> Iterator[None]:
+    """Leave the generators that `seed_generators` seeds as the caller had them."""
+    python, numpy = random.getstate(), np.random.get_state()
+    kind, devices = "cuda", [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    if torch.backends.mps.is_available():
+        kind, devices = "mps", [0]
+    try:
+        with torch.random.fork_rng(devices, device_type=kind):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)

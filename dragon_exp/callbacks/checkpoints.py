@@ -25,7 +25,7 @@ from dragon_exp.parallel.snapshot import load_optimizer, take_snapshot
 from dragon_exp.parallel.storage import Reader, write_full, write_sharded
 from dragon_exp.runs import checkpoints
 from dragon_exp.runs.console import log
-from dragon_exp.runs.files import sync
+from dragon_exp.runs.files import sync, system_reason
 from dragon_exp.runs.folder import RunFolder
 from dragon_exp.tasks.module import Experiment, diverged
 
@@ -136,7 +136,7 @@ class Checkpoints(StepCallback):
                 "kept. Make room on the disk, and give the same command again."
             ) from None
         checkpoints.prune(path.parent, self.module.config.checkpoint)
-        log.debug(f"Saved {path.name}")
+        log.debug(f"{checkpoints.SAVED} {path.name}")
 
     def state_dict(self) -> dict[str, Any]:
         return {"best": self.best}
@@ -168,7 +168,7 @@ def _on_every_rank(write: Callable[[], None], group: Any) -> None:
     try:
         write()
     except (OSError, SafetensorError) as error:
-        problem = str(_cause(error))
+        problem = _cause(error)
     problems = [problem]
     if group is not None:
         problems *= group.size()
@@ -177,10 +177,7 @@ def _on_every_rank(write: Callable[[], None], group: Any) -> None:
         raise OSError(next(filter(None, problems)))
 
 
-def _cause(error: BaseException) -> BaseException:
-    """The system's own error, from under the libraries' wrappers."""
+def _cause(error: BaseException) -> str:
     if isinstance(error, CheckpointException):
         error = next(iter(error.failures.values()))[0]
-    while error.__context__ and not isinstance(error, OSError):
-        error = error.__context__
-    return error
+    return system_reason(error)

@@ -1,10 +1,10 @@
 """`export RUN --out FILE`"""
 
 import argparse
-from pathlib import Path
 from typing import Any
 
 from dragon_exp.cli.options import Parser, add_run, command_parser
+from dragon_exp.config.paths import user_path
 from dragon_exp.runs.stored import find_stored
 
 
@@ -24,10 +24,10 @@ def parser() -> Parser:
 
 
 def run(options: argparse.Namespace) -> dict[str, Any]:
-    stored = find_stored(options.run)
+    stored, out = find_stored(options.run), user_path(options.out, "--out")
     from dragon_exp.workflows.export import export
 
-    return export(stored, Path(options.out).expanduser(), options.format, options.force)
+    return export(stored, out, options.format, options.force)
 
 
 def show(report: dict[str, Any]) -> None:

@@ -6,6 +6,7 @@ from itertools import chain
 from typing import Any
 
 from dragon_exp.cli.options import Parser, add_run, command_parser
+from dragon_exp.config.generation import check_generation
 from dragon_exp.runs.console import printable
 from dragon_exp.runs.stored import find_stored
 
@@ -31,6 +32,7 @@ def parser() -> Parser:
 
 
 def run(options: argparse.Namespace) -> dict[str, Any]:
+    check_generation(options.prompt, options.tokens, options.samples, options.window)
     stored = find_stored(options.run)
     from dragon_exp.runtime.generation import Sampling
     from dragon_exp.workflows.trained import open_trained

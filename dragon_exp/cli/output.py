@@ -2,14 +2,14 @@
 
 import shlex
 import sys
-from pathlib import Path
 
+from dragon_exp.config.paths import user_path
 from dragon_exp.errors import UsageError
 from dragon_exp.runs.files import replacing
 
 
 def write_output(name: str, content: bytes) -> None:
-    path = Path(name).expanduser()
+    path = user_path(name)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as temporary:

@@ -5,6 +5,7 @@ import json
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +16,24 @@ from numpy.typing import NDArray
 from dragon_exp.config.model import TextConfig
 from dragon_exp.data.documents import Piece, kind_of, opened, read_pieces, read_split
 from dragon_exp.data.huggingface import local_folder
-from dragon_exp.data.sources import NOTES, cache_folder, content_hash, find_files, sha256
+from dragon_exp.data.sources import (
+    LARGE,
+    NOTES,
+    cache_folder,
+    content_hash,
+    find_files,
+    remembered,
+    sha256,
+)
 from dragon_exp.data.tokenizers import Tokenizer
 from dragon_exp.errors import UsageError
 from dragon_exp.runs.console import log
-from dragon_exp.runs.files import read_json, sync, write_json
+from dragon_exp.runs.files import read_json, sync, system_reason, write_json
 
 CACHE_FORMAT = 1
 _BATCH = 2**20  # characters tokenized at once
+_SAMPLED = 256  # bytes of a large cached file that are read at every start
+_FILES = ("tokens", "learned")
 _LLM_C_MAGIC = (20240520).to_bytes(4, "little")  # starts the 1 KiB header of llm.c's shards
 
 Block = tuple[NDArray[Any], NDArray[np.bool_] | None]  # tokens, and which of them are learned
@@ -53,22 +64,29 @@ def open_corpus(files: Sequence[Path], config: TextConfig, tokenizer: Tokenizer)
 
 def open_split(split: str, config: TextConfig, tokenizer: Tokenizer) -> Corpus:
     """A split of data.dataset. One from the hub is known by name, so it is fetched only once."""
-    folder = local_folder(config)
-
-    def contents(cache: Path) -> Any:
-        source: Any = [config.dataset, config.dataset_revision]
-        if folder is not None:  # the files' names decide their splits
-            files = find_files(str(folder), "data.dataset")
-            ours = [cache.resolve() / name for name in ("tokens", NOTES)]
-            files = [file for file in files if not any(map(file.is_relative_to, ours))]
-            source = {str(f.relative_to(folder)): content_hash(f, cache) for f in files}
-        return [source, config.dataset_config, split, config.dataset_max_rows]
 
     def blocks() -> Iterator[Block]:
         log.info(f"Tokenizing the {split} split of {config.dataset}")
         yield from _encoded(read_split(config, split), tokenizer)
 
-    return _cached(contents, blocks(), config, tokenizer)
+    return _cached(partial(_split_contents, split, config), blocks(), config, tokenizer)
+
+
+def has_split(split: str, config: TextConfig, tokenizer: Tokenizer) -> bool:
+    """Whether the cache holds it."""
+    cache = cache_folder(config)
+    key = _key(_split_contents(split, config, cache), config, tokenizer)
+    return _is_whole(cache / "tokens" / key, cache)
+
+
+def _split_contents(split: str, config: TextConfig, cache: Path) -> Any:
+    source: Any = [config.dataset, config.dataset_revision]
+    if folder := local_folder(config):  # the files' names decide their splits
+        files = find_files(str(folder), "data.dataset")
+        ours = [cache.resolve() / name for name in ("tokens", NOTES)]
+        files = [file for file in files if not any(map(file.is_relative_to, ours))]
+        source = {str(f.relative_to(folder)): content_hash(f, cache) for f in files}
+    return [source, config.dataset_config, split, config.dataset_max_rows]
 
 
 def _cached(
@@ -82,31 +100,56 @@ def _cached(
     try:
         (cache / "tokens").mkdir(parents=True, exist_ok=True)
         folder = cache / "tokens" / _key(contents(cache), config, tokenizer)
-        was_cached = _is_whole(folder)
+        was_cached = _is_whole(folder, cache)
         if not was_cached:
             with FileLock(folder.with_suffix(".lock")):  # other ranks and jobs wait for the first
-                if not _is_whole(folder):
-                    _build(folder, blocks, tokenizer)
+                if not _is_whole(folder, cache):
+                    if (folder / "meta.json").exists():
+                        log.warning(f"Rebuilding the damaged token cache {folder}.")
+                    _build(folder, blocks, tokenizer, cache)
     except OSError as error:
         raise UsageError(
-            f"Cannot cache tokens: {error}. Set data.cache_dir to a folder with room."
+            f"Cannot cache tokens in {cache}: {system_reason(error)}. Set data.cache_dir to a "
+            "folder with room."
         ) from None
-    meta = read_json(folder / "meta.json")
-    tokens = _map(folder / "tokens", meta["dtype"])
-    learned = _map(folder / "learned", "bool") if meta["bytes"]["learned"] else None
-    return Corpus(tokens, learned, meta["digest"], folder, was_cached)
+    tokens, learned = _map(folder / "tokens", _dtype(tokenizer)), _map(folder / "learned", "bool")
+    digest = read_json(folder / "meta.json")["digest"]
+    return Corpus(tokens, learned if len(learned) else None, digest, folder, was_cached)
+
+
+def _dtype(tokenizer: Tokenizer) -> str:
+    return np.min_scalar_type(tokenizer.vocab_size - 1).newbyteorder("<").str
 
 
 def _map(file: Path, dtype: str) -> NDArray[Any]:
     return np.asarray(np.memmap(file, dtype, "r")) if file.stat().st_size else np.empty(0, dtype)
 
 
-def _is_whole(folder: Path) -> bool:
+def _is_whole(folder: Path, cache: Path) -> bool:
+    def read_digest() -> str:
+        with (folder / "tokens").open("rb") as file:
+            return _digest(hashlib.file_digest(file, "sha256"), folder)
+
     try:
-        sizes = read_json(folder / "meta.json")["bytes"]
-        return all((folder / name).stat().st_size == size for name, size in sizes.items())
-    except (OSError, ValueError):
+        recorded: str = read_json(folder / "meta.json")["digest"]
+        return recorded == _once_if_large(folder, cache, read_digest)
+    except (OSError, ValueError, KeyError, TypeError):
         return False
+
+
+def _digest(of_tokens: Any, folder: Path) -> str:
+    of_tokens.update(sha256(folder / "learned").encode())
+    return str(of_tokens.hexdigest())
+
+
+def _once_if_large(folder: Path, cache: Path, digest: Callable[[], str]) -> str:
+    """A large corpus is read again only if its files' sizes or times, or a sample, have changed."""
+    files = [folder / name for name in _FILES]
+    if files[0].stat().st_size < LARGE:
+        return digest()
+    mapped = (_map(file, "u1") for file in files)
+    sample = b"".join(each[:: len(each) // _SAMPLED + 1].tobytes() for each in mapped)
+    return remembered(f"digest {sample.hex()}", files, cache, digest)
 
 
 def _key(contents: Any, config: TextConfig, tokenizer: Tokenizer) -> str:
@@ -115,9 +158,9 @@ def _key(contents: Any, config: TextConfig, tokenizer: Tokenizer) -> str:
     return hashlib.sha256(json.dumps([recipe, contents]).encode()).hexdigest()[:32]
 
 
-def _build(folder: Path, blocks: Iterator[Block], tokenizer: Tokenizer) -> None:
+def _build(folder: Path, blocks: Iterator[Block], tokenizer: Tokenizer, cache: Path) -> None:
     """Write the tokens, then meta.json, whose presence says that they are complete."""
-    dtype = np.min_scalar_type(tokenizer.vocab_size - 1).newbyteorder("<")
+    dtype = _dtype(tokenizer)
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
     digest, written, masked = hashlib.sha256(), 0, False
@@ -134,12 +177,11 @@ def _build(folder: Path, blocks: Iterator[Block], tokenizer: Tokenizer) -> None:
                 if masked:
                     mask.write(b"\1" * len(tokens) if learned is None else learned.tobytes())
                 written += len(tokens)
-        digest.update(sha256(folder / "learned").encode())
-        sizes = {name: (folder / name).stat().st_size for name in ("tokens", "learned")}
+        sizes = {name: (folder / name).stat().st_size for name in _FILES}
         for name in sizes:
             sync(folder / name)
-        meta = {"dtype": dtype.str, "bytes": sizes, "digest": digest.hexdigest()}
-        write_json(folder / "meta.json", meta)
+        whole = _once_if_large(folder, cache, lambda: _digest(digest, folder))
+        write_json(folder / "meta.json", {"dtype": dtype, "bytes": sizes, "digest": whole})
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         raise

@@ -1,10 +1,12 @@
-"""The teacher's features on disk, a file for each crop."""
+"""The teacher's features on disk, a file for each crop, which ends in a checksum."""
 
+import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from dragon_exp.errors import UsageError
@@ -39,9 +41,11 @@ class FeatureCache:
 
     def _read(self, name: str) -> Tensor | None:
         try:
-            return torch.from_numpy(np.fromfile(self.folder / name, "<f4").reshape(self.shape))
+            stored = np.fromfile(self.folder / name, "<f4")
+            features = stored[:-1].reshape(self.shape)
         except (OSError, ValueError):  # absent, or cut short
             return None
+        return torch.from_numpy(features) if stored[-1:].tobytes() == _checksum(features) else None
 
     def _write(self, name: str, features: Tensor) -> None:
         if not self._has_room:
@@ -49,7 +53,12 @@ class FeatureCache:
         try:
             (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
             with replacing(self.folder / name) as temporary:
-                temporary.write_bytes(features.numpy().astype("<f4").tobytes())
+                values = np.ascontiguousarray(features.numpy(), "<f4")
+                temporary.write_bytes(values.tobytes() + _checksum(values))
         except OSError as error:
             self._has_room = False
             log.warning(f"No more features are cached, so the teacher runs live: {error}")
+
+
+def _checksum(values: NDArray[np.float32]) -> bytes:
+    return zlib.crc32(values.data).to_bytes(4, "little")

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from dragon_exp.config.model import TextConfig
+from dragon_exp.config.paths import user_path
 from dragon_exp.errors import UsageError, suggest
 
 _ROWS = 256  # read at once
@@ -21,7 +22,7 @@ Record = dict[str, Any]
 def local_folder(config: TextConfig) -> Path | None:
     """The folder that data.dataset names, if it is not a name on the hub."""
     assert config.dataset is not None
-    path = Path(config.dataset).expanduser()
+    path = user_path(config.dataset, "data.dataset")
     if path.is_dir():
         if config.dataset_revision is not None:
             raise UsageError(f"data.dataset={path} is a folder. Remove data.dataset_revision.")

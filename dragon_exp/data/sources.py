@@ -16,19 +16,20 @@ import platformdirs
 
 from dragon_exp.config.distill import ImagesConfig
 from dragon_exp.config.model import TextConfig
+from dragon_exp.config.paths import user_path
 from dragon_exp.errors import UsageError
 from dragon_exp.runs.console import log
 from dragon_exp.runs.files import read_json, replacing, write_json
 
 T = TypeVar("T")
 NOTES = "notes"  # the cache's folder for what is `remembered`
-_LARGE = 2**26  # bytes, from which a file's hash is worth remembering
+LARGE = 2**26  # bytes, from which a file's hash is worth remembering
 
 
 def cache_folder(config: TextConfig | ImagesConfig) -> Path:
     if config.cache_dir is None:
         return platformdirs.user_cache_path("dragon_exp")
-    return Path(config.cache_dir).expanduser()
+    return user_path(config.cache_dir, "data.cache_dir")
 
 
 def corpus_files(config: TextConfig) -> tuple[list[Path], list[Path] | None]:
@@ -38,7 +39,7 @@ def corpus_files(config: TextConfig) -> tuple[list[Path], list[Path] | None]:
         return [_download(config)], held_out
     if config.path is None:
         return sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")), held_out
-    folder = Path(config.path).expanduser()
+    folder = user_path(config.path, "data.path")
     if (folder / "train.bin").is_file():  # a folder that nanoGPT prepared
         splits_itself = config.val_fraction != TextConfig().val_fraction
         if held_out is None and (folder / "val.bin").is_file() and not splits_itself:
@@ -54,7 +55,7 @@ def find_files(pattern: str, key: str) -> list[Path]:
     """A file, a folder's files at any depth, or a glob's matches; sorted, and none hidden."""
     if not pattern:
         raise UsageError(f"{key} is empty. Give a file, a folder or a glob.")
-    path = Path(pattern).expanduser()
+    path = user_path(pattern, key)
     # What exists is taken as written, so that brackets in a name are no pattern.
     root = next(place for place in (path, *path.parents) if place.exists())
     matches = [path] if root == path else _glob(root, str(path.relative_to(root)))
@@ -79,7 +80,7 @@ def sha256(path: Path) -> str:
 def content_hash(file: Path, cache: Path) -> str:
     """`sha256`, which for a large file is worked out once."""
     try:
-        if file.stat().st_size < _LARGE:
+        if file.stat().st_size < LARGE:
             return sha256(file)
         return remembered("sha256", [file], cache, lambda: sha256(file))
     except OSError as error:
@@ -100,11 +101,20 @@ def remembered(question: str, files: Sequence[Path], cache: Path, answer: Callab
     return found
 
 
+def is_downloaded(config: TextConfig) -> bool:
+    file = _download_path(config)
+    return file.is_file() and content_hash(file, cache_folder(config)) == config.sha256
+
+
+def _download_path(config: TextConfig) -> Path:
+    name = PurePosixPath(urlsplit(config.url or "").path).name
+    return cache_folder(config) / "downloads" / f"{config.sha256}-{name}"
+
+
 def _download(config: TextConfig) -> Path:
     assert config.url is not None
-    name = PurePosixPath(urlsplit(config.url).path).name
-    file = cache_folder(config) / "downloads" / f"{config.sha256}-{name}"
-    if file.is_file() and sha256(file) == config.sha256:
+    file = _download_path(config)
+    if is_downloaded(config):
         return file
     log.info(f"Downloading {config.url}")
     advice = "Get the file another way and pass data.path=FILE."

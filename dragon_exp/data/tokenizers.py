@@ -1,37 +1,59 @@
 """Text to tokens and back: bytes, or a Hugging Face tokenizer."""
 
 import codecs
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, overload
 
 import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
+from dragon_exp.config.generation import require_unicode
+from dragon_exp.config.paths import user_path
 from dragon_exp.errors import UsageError
 from dragon_exp.runs.stored import Stored
 
 
-class Tokenizer(Protocol):
+class Tokenizer(ABC):
     vocab_size: int
     definition: str | None  # what `restore_tokenizer` takes
 
-    def encode(self, texts: Sequence[str]) -> list[NDArray[Any]]:
-        """Each text's tokens, with no special ones added."""
+    @overload
+    def encode(self, texts: str) -> list[int]: ...  # type: ignore[overload-overlap]
+    @overload
+    def encode(self, texts: Sequence[str]) -> list[NDArray[Any]]: ...
+    def encode(self, texts: str | Sequence[str]) -> list[int] | list[NDArray[Any]]:
+        """A text's tokens, or an array for each text of a list. No special token is added."""
+        if isinstance(texts, str):
+            return self.encode([texts])[0].tolist()
+        try:
+            return self._encode(texts)
+        except (UnicodeEncodeError, TypeError):  # the second is the Hugging Face library's
+            for text in texts:
+                require_unicode(text, "The text")
+            raise
 
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self.decoder()([int(token) for token in tokens])
+
+    @abstractmethod
+    def _encode(self, texts: Sequence[str]) -> list[NDArray[Any]]: ...
+
+    @abstractmethod
     def decoder(self) -> Callable[[Sequence[int]], str]:
         """A function that takes tokens as they come and returns the text they complete."""
 
+    @abstractmethod
     def count_bytes(self, tokens: NDArray[Any]) -> int:
         """The length of these tokens as UTF-8."""
 
 
-class ByteTokenizer:
+class ByteTokenizer(Tokenizer):
     vocab_size = 256
     definition: str | None = None
 
-    def encode(self, texts: Sequence[str]) -> list[NDArray[Any]]:
+    def _encode(self, texts: Sequence[str]) -> list[NDArray[Any]]:
         return [np.frombuffer(text.encode(), dtype=np.uint8) for text in texts]
 
     def decoder(self) -> Callable[[Sequence[int]], str]:
@@ -42,7 +64,7 @@ class ByteTokenizer:
         return len(tokens)
 
 
-class HuggingFaceTokenizer:
+class HuggingFaceTokenizer(Tokenizer):
     def __init__(self, inner: Any) -> None:
         # Many tokenizer files ask for these, which would silently cut or pad a corpus.
         inner.no_truncation()
@@ -51,7 +73,7 @@ class HuggingFaceTokenizer:
         self.vocab_size: int = max(inner.get_vocab().values()) + 1
         self.definition: str | None = inner.to_str()
 
-    def encode(self, texts: Sequence[str]) -> list[NDArray[Any]]:
+    def _encode(self, texts: Sequence[str]) -> list[NDArray[Any]]:
         encodings = self._inner.encode_batch_fast(list(texts), add_special_tokens=False)
         return [np.array(encoding.ids, dtype=np.uint32) for encoding in encodings]
 
@@ -67,7 +89,7 @@ def load_tokenizer(name: str) -> Tokenizer:
     """The tokenizer that `data.tokenizer` names."""
     if name == "bytes":
         return ByteTokenizer()
-    path = Path(name).expanduser()
+    path = user_path(name, "data.tokenizer")
     file = path / "tokenizer.json" if path.is_dir() else path
     try:
         if path.exists() or path.suffix == ".json":
@@ -87,7 +109,10 @@ def restore_tokenizer(definition: str | None) -> Tokenizer:
     """The tokenizer that a checkpoint or an export carries."""
     if definition is None:
         return ByteTokenizer()
-    return HuggingFaceTokenizer(tokenizers.Tokenizer.from_str(definition))
+    try:
+        return HuggingFaceTokenizer(tokenizers.Tokenizer.from_str(definition))
+    except Exception as error:  # the library raises plain Exceptions
+        raise UsageError(f"The tokenizer stored with these weights is damaged: {error}.") from None
 
 
 def tokenizer_for(name: str, source: Stored | None) -> Tokenizer:

@@ -1,9 +1,10 @@
 """The folder of checkpoints: which are whole, which is best, and which to keep.
 
 A checkpoint is written in a hidden folder and renamed when complete, so one that has a name was
-once whole. Its manifest has each file's checksum, to notice later damage.
+once whole. Its manifest has a checksum of each file and of itself, to notice later damage.
 """
 
+import json
 import re
 import shutil
 import tempfile
@@ -15,17 +16,30 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from dragon_exp.config.parse import parse
 from dragon_exp.config.run import CheckpointConfig
 from dragon_exp.errors import UsageError
 from dragon_exp.runs.console import log
 from dragon_exp.runs.files import point, read_json, sync, write_json
-from dragon_exp.runs.folder import check_format
+from dragon_exp.runs.folder import RunFolder, check_format
 
 CHECKPOINT_FORMAT = 1
 MANIFEST = "checkpoint.json"
 TOKENIZER = "tokenizer.json"
 CARRIED = "carried-*.safetensors"  # a streamed run's state, which only resuming reads
+SAVED = "Saved"  # starts the line that each checkpoint leaves in the run's log
 _NAME = re.compile(r"step-(\d+)(-unvalidated)?")
+_FIELDS: dict[str, Any] = {
+    "checkpoint_format": int,
+    "files": dict,
+    "step": int,
+    "owes_validation": bool,
+    "val_loss": float | None,
+    "vocab_size": int | None,
+    "fingerprint": object,
+    "config": dict,
+    "state": dict,
+}
 
 
 def checkpoint_name(step: int, owes_validation: bool) -> str:
@@ -46,20 +60,45 @@ class Checkpoint:
         return int(self.manifest["step"])
 
     @property
+    def named_step(self) -> int:
+        """By the folder's name, which outlasts damage."""
+        return int(self.path.name.split("-")[1])
+
+    @property
     def owes_validation(self) -> bool:
         return bool(self.manifest["owes_validation"])
 
     def damage(self) -> str | None:
         """What is wrong with the files, if anything."""
-        try:
-            version = self.manifest["checkpoint_format"]
-        except (OSError, ValueError, KeyError, TypeError):
-            return f"{MANIFEST} cannot be read"
-        check_format(self.path, version, CHECKPOINT_FORMAT)
+        if not self.has_whole_manifest():
+            return f"{MANIFEST} is missing, cut short or changed"
         for name, checksum in self.manifest["files"].items():
             if not (self.path / name).is_file() or _checksum(self.path / name) != checksum:
                 return f"{name} is missing, cut short or changed"
         return None
+
+    def has_whole_manifest(self) -> bool:
+        try:
+            manifest = self.manifest
+        except (OSError, ValueError, TypeError):
+            return False
+        if isinstance(version := manifest.get("checkpoint_format"), int):
+            check_format(self.path, version, CHECKPOINT_FORMAT)
+        if not all(isinstance(manifest.get(key, ...), kind) for key, kind in _FIELDS.items()):
+            return False
+        if "checksum" in manifest:
+            return bool(manifest["checksum"] == _with_checksum(manifest)["checksum"])
+        # Version 0.1 wrote no checksum, so check what can be told without one.
+        try:
+            parse(manifest["config"])
+        except UsageError:
+            return False
+        name = checkpoint_name(self.step, self.owes_validation)
+        return (
+            manifest.keys() == _FIELDS.keys()
+            and (self.path.name == name or not _NAME.fullmatch(self.path.name))
+            and bool(manifest["files"].keys() & {"model.safetensors", ".metadata"})
+        )
 
 
 def list_checkpoints(folder: Path) -> list[Checkpoint]:
@@ -79,9 +118,20 @@ def newest_whole(folder: Path) -> Checkpoint | None:
         log.warning(f"{checkpoint.path} is damaged ({damage}). Falling back to an earlier one.")
     if checkpoints:
         raise UsageError(
-            f"Every checkpoint in {folder} is damaged. Restore one, or remove them to start over."
+            f"Every checkpoint in {folder} is damaged. Restore one, or train under another "
+            "run.name."
         )
     return None
+
+
+def has_saved(run: RunFolder) -> bool:
+    """Whether the run ever wrote a checkpoint, though it may be gone by now."""
+    if run.summary().get("status") in ("finished", "stopped"):
+        return True
+    if not run.log_file.is_file():
+        return False
+    with run.log_file.open("rb") as lines:
+        return any(re.fullmatch(rf"\S+ \S+ {SAVED} step-\S+\s*".encode(), line) for line in lines)
 
 
 def tidy(folder: Path, resumed: Checkpoint | None) -> None:
@@ -110,7 +160,7 @@ def commit(path: Path, manifest: dict[str, Any]) -> None:
         sync(file)
     checksums = {file.name: _checksum(file) for file in files}
     header = {"checkpoint_format": CHECKPOINT_FORMAT, "files": checksums}
-    write_json(staged / MANIFEST, header | manifest)
+    write_json(staged / MANIFEST, _with_checksum(header | manifest))
     sync(staged)
     staged.rename(path)
     sync(path.parent)
@@ -127,7 +177,7 @@ def without_carried(checkpoint: Checkpoint) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as name:
         for file in kept:
             (Path(name) / file).symlink_to((checkpoint.path / file).resolve())
-        write_json(Path(name) / MANIFEST, checkpoint.manifest | {"files": kept})
+        write_json(Path(name) / MANIFEST, _with_checksum(checkpoint.manifest | {"files": kept}))
         yield Path(name)
 
 
@@ -147,10 +197,12 @@ def prune(folder: Path, config: CheckpointConfig) -> None:
 
 
 def _val_loss(checkpoint: Checkpoint) -> float | None:
-    try:
-        return checkpoint.manifest.get("val_loss")
-    except (OSError, ValueError):
-        return None
+    return checkpoint.manifest["val_loss"] if checkpoint.has_whole_manifest() else None
+
+
+def _with_checksum(manifest: dict[str, Any]) -> dict[str, Any]:
+    rest = {key: value for key, value in manifest.items() if key != "checksum"}
+    return rest | {"checksum": f"{zlib.crc32(json.dumps(rest).encode()):08x}"}
 
 
 def _checksum(path: Path) -> str:

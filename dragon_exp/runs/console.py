@@ -22,6 +22,13 @@ class _Terminal(logging.Handler):
             )
 
 
+class _File(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """On a full disk, logging would print a traceback for each line."""
+        if not isinstance(sys.exception(), OSError):
+            super().handleError(record)
+
+
 log = logging.getLogger("dragon_exp")  # debug lines reach the log file alone
 log.setLevel(logging.DEBUG)
 log.propagate = False
@@ -35,7 +42,7 @@ def printable(text: str) -> str:
 
 @contextmanager
 def logging_to(path: Path) -> Iterator[None]:
-    handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+    handler = _File(path, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     log.addHandler(handler)
     try:

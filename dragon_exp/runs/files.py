@@ -8,6 +8,25 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from dragon_exp.errors import UsageError
+
+
+class WriteError(OSError, UsageError):
+    """A full or read-only disk. Unless a caller handles it, the command ends with one line."""
+
+    def __str__(self) -> str:
+        return (
+            f"Cannot write {self.filename}: {self.strerror}. Make room on the disk or name "
+            "another place, and give the command again."
+        )
+
+
+def system_reason(error: BaseException) -> str:
+    """The system's own words, from under the libraries' wrappers."""
+    while error.__context__ and not isinstance(error, OSError):
+        error = error.__context__
+    return getattr(error, "strerror", None) or str(error)
+
 
 def sync(path: Path) -> None:
     """Wait until a file, or a folder's list of names, is on the disk."""
@@ -22,7 +41,7 @@ def sync(path: Path) -> None:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A temporary path, which becomes `path` if the block ends well."""
-    temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
+    temporary = path.with_name(f".{path.name:.50}.{secrets.token_hex(4)}.tmp")
     try:
         yield temporary
         if not temporary.is_symlink():
@@ -33,8 +52,11 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str) -> None:
-    with replacing(path) as temporary:
-        temporary.write_text(text, encoding="utf-8")
+    try:
+        with replacing(path) as temporary:
+            temporary.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise WriteError(error.errno, error.strerror, str(path)) from None
 
 
 def write_json(path: Path, value: Any) -> None:

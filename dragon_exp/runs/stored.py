@@ -8,10 +8,11 @@ from typing import Literal
 from safetensors import SafetensorError, safe_open
 
 from dragon_exp.config.parse import parse
+from dragon_exp.config.paths import user_path
 from dragon_exp.config.run import RunConfig
 from dragon_exp.config.schema import Config
 from dragon_exp.errors import UsageError
-from dragon_exp.runs.checkpoints import MANIFEST, TOKENIZER, Checkpoint, newest_whole
+from dragon_exp.runs.checkpoints import MANIFEST, TOKENIZER, Checkpoint, has_saved, newest_whole
 from dragon_exp.runs.folder import RunFolder, check_format
 
 EXPORT_FORMAT = 2  # 2 has packed matrices. A file without any is still format 1.
@@ -52,7 +53,13 @@ def is_torch_file(path: Path) -> bool:
 
 def find_stored(name: str | Path) -> Stored:
     """A run folder stands for its newest whole checkpoint."""
-    path = Path(name).expanduser().resolve()
+    try:
+        return _find_stored(name, user_path(name).resolve())
+    except OSError as error:
+        raise UsageError(f"Cannot read {error.filename or name}: {error.strerror}.") from None
+
+
+def _find_stored(name: str | Path, path: Path) -> Stored:
     if is_torch_file(path):
         raise UsageError(
             f"{name} is a torch file, which holds no config. For a BDH state dict, make a run of "
@@ -69,6 +76,8 @@ def find_stored(name: str | Path) -> Stored:
     folder = RunFolder(path)
     if checkpoint := newest_whole(folder.checkpoints if folder.checkpoints.is_dir() else path):
         return Stored.of(checkpoint)
+    if folder.holds_run() and has_saved(folder):
+        raise UsageError(f"The checkpoints of {name} were removed. Restore one, or name an export.")
     if folder.holds_run():
         raise UsageError(f"The run {name} has no checkpoint yet.")
     if jobs := sorted(each.parent.name for each in path.glob("*/spec.json")):
@@ -80,11 +89,21 @@ def find_stored(name: str | Path) -> Stored:
 
 
 def _export(path: Path) -> Stored:
+    damaged = UsageError(f"{path} is damaged, or is not a file that `export` wrote.")
     try:
         with safe_open(path, framework="numpy") as file:
             header = json.loads((file.metadata() or {})[EXPORT_KEY])
-    except (SafetensorError, KeyError, ValueError):
-        raise UsageError(f"{path} is damaged, or is not a file that `export` wrote.") from None
-    check_format(path, header["export_format"], EXPORT_FORMAT)
-    rest = (header[key] for key in ("step", "vocab_size", "tokenizer", "fingerprint"))
-    return Stored(path, "export", parse(header["config"]), *rest)
+        version = header["export_format"]
+    except (SafetensorError, KeyError, ValueError, TypeError):
+        raise damaged from None
+    check_format(path, version, EXPORT_FORMAT)
+    match header:
+        case {
+            "config": dict(config),
+            "step": int(step),
+            "vocab_size": int() | None as vocab_size,
+            "tokenizer": str() | None as tokenizer,
+            "fingerprint": fingerprint,
+        }:
+            return Stored(path, "export", parse(config), step, vocab_size, tokenizer, fingerprint)
+    raise damaged

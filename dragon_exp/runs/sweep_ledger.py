@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Collection, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from dragon_exp.config.parse import parse, to_dict
+from dragon_exp.config.paths import user_path
 from dragon_exp.config.schema import Config
 from dragon_exp.config.tags import all_keys, data_keys, differences, result_keys
 from dragon_exp.runs.folder import RunFolder
@@ -50,7 +50,7 @@ class SweepLedger:
 
     def source(self, given: str) -> str:
         """run.init_from for good: the first job moves `outputs/latest`, if that was given."""
-        path = Path(given).expanduser().resolve()
+        path = user_path(given, "run.init_from").resolve()
         if given not in self._sources or not path.is_relative_to(self.folder.path):
             self._sources[given] = str(path)
         return self._sources[given]

@@ -11,6 +11,7 @@ from typing import Any
 from dragon_exp.config.bundle import Bundle, BundleStage
 from dragon_exp.config.compose import Sources, escaped, key_of, quote
 from dragon_exp.config.overrides import FOLDER_KEYS, last_of_each
+from dragon_exp.config.paths import user_path
 from dragon_exp.config.schema import Config
 from dragon_exp.config.tags import differences, result_keys
 from dragon_exp.errors import UsageError, suggest
@@ -92,7 +93,7 @@ def _overrides(
 
 def _outside_source(config: Config, folder: RunFolder) -> str | None:
     """run.init_from for good: the first stage moves `outputs/latest`, if that was given."""
-    source, run = Path(config.run.init_from or "").expanduser().resolve(), RunFolder.of(config.run)
+    source, run = user_path(config.run.init_from or "").resolve(), RunFolder.of(config.run)
     is_moved = run.holds_run() and source.is_relative_to(folder.path)
     return run.config().run.init_from if is_moved else str(source)
 
@@ -139,6 +140,10 @@ def _run(
                 aside = _set_aside(run)
                 log.info(f"\nStage {name} has changed ({'; '.join(changes)}), and starts over.")
                 log.info(f"Its earlier run is now {aside}")
+            elif _is_done(config, run):  # even if its checkpoints were removed since
+                log.info(f"Stage {name} has finished already.")
+                outcomes[name] = Outcome.of(run)
+                continue
             elif stage.init_from:  # the bundle's folder may have moved
                 config.run.init_from = run.config().run.init_from
         started_from[name] = weights
@@ -152,6 +157,11 @@ def _run(
     result = BundleResult(folder.path, list(outcomes.values()), number)
     record(result.status)
     return result
+
+
+def _is_done(config: Config, run: RunFolder) -> bool:
+    outcome = Outcome.of(run)
+    return outcome.status == "finished" and outcome.step >= config.trainer.max_steps
 
 
 def _weights(folder: RunFolder, stage: str | None) -> dict[str, Any] | None:

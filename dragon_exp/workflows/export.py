@@ -12,7 +12,7 @@ from dragon_exp.errors import UsageError
 from dragon_exp.models.bdh import to_state_dict
 from dragon_exp.models.packing import formats_of, pack_weights
 from dragon_exp.parallel.storage import read_weights, save_tensors
-from dragon_exp.runs.files import replacing
+from dragon_exp.runs.files import replacing, system_reason
 from dragon_exp.runs.stored import EXPORT_FORMAT, EXPORT_KEY, Stored
 
 
@@ -42,8 +42,10 @@ def export(stored: Stored, out: Path, kind: str, overwrite: bool) -> dict[str, A
                     torch.save(weights, file)
             else:
                 save_tensors(weights, temporary, {EXPORT_KEY: json.dumps(_header(stored))})
-    except (OSError, SafetensorError) as error:
-        raise UsageError(f"Cannot write {out}: {error}.") from None
+    except (OSError, SafetensorError, RuntimeError) as error:  # the last is torch.save's
+        raise UsageError(
+            f"Cannot write {out}: {system_reason(error)}. Make room, or name another file."
+        ) from None
     return report | {"bytes": out.stat().st_size}
 
 

@@ -12,12 +12,13 @@ from dragon_exp.config.layout import Layout, Machine, resolve_layout
 from dragon_exp.config.schema import Config
 from dragon_exp.data.build import build_dataset, summarize_data
 from dragon_exp.errors import UsageError
-from dragon_exp.runs.checkpoints import Checkpoint, tidy
+from dragon_exp.runs.checkpoints import Checkpoint, has_saved, list_checkpoints, tidy
 from dragon_exp.runs.console import log, logging_to
-from dragon_exp.runs.files import point
+from dragon_exp.runs.files import point, system_reason
 from dragon_exp.runs.folder import RunFolder
 from dragon_exp.runs.job import Job
 from dragon_exp.runs.rows import keep_rows
+from dragon_exp.seeds import restoring_generators
 from dragon_exp.workflows.pin import check_continuation, pin
 from dragon_exp.workflows.preflight import check_launch, check_mode, find_start, has_other_data
 from dragon_exp.workflows.spec import describe
@@ -29,6 +30,7 @@ def opened_run(
 ) -> Iterator[Job | None]:
     """Check the run, then hold its folder ready to train in. None if it has finished already."""
     with ExitStack() as stack:
+        stack.enter_context(restoring_generators())
         stored = None
         if folder.holds_run():
             stack.enter_context(folder.writing())
@@ -39,9 +41,12 @@ def opened_run(
         config.trainer.precision = layout.precision  # type: ignore[assignment]
         if stored:
             check_continuation(config, stored, folder)
+        _check_checkpoints_remain(folder)
         checkpoint, weights = find_start(config, folder)
+        if checkpoint and weights and not stored:  # config.yaml is lost
+            check_continuation(config, weights.config, folder)
         dataset = build_dataset(config, weights)
-        if stored and has_other_data(folder, dataset):
+        if (stored or checkpoint) and has_other_data(folder, dataset):
             what = "the text or its tokens differ (data.path, val_path, encoding or tokenizer)"
             if isinstance(config.data, ImagesConfig):
                 what = "the images or the teacher differ (data.path, val_path or task.teacher)"
@@ -61,11 +66,34 @@ def opened_run(
             stack.enter_context(folder.writing())
             if folder.holds_run():
                 raise UsageError(f"Another process has just started {folder.path}.")
-        _make_ready(config, folder, spec, checkpoint)
-        with logging_to(folder.log_file):
-            _announce(config, layout, folder, spec, checkpoint)
+        try:
+            _make_ready(config, folder, spec, checkpoint)
+            with logging_to(folder.log_file):
+                _announce(config, layout, folder, spec, checkpoint)
+        except OSError as error:
+            raise UsageError(
+                f"Cannot write {folder.path}: {system_reason(error)}. Make room on the disk and "
+                "give the same command again, or choose another run.root."
+            ) from None
         deadline = started + (config.trainer.max_seconds or math.inf)
         yield Job(config, layout, folder, weights, checkpoint, dataset.fingerprint, deadline)
+
+
+def _check_checkpoints_remain(folder: RunFolder) -> None:
+    """Going back further than a crash requires would erase rows that the user means to keep."""
+    checkpoints, summary = list_checkpoints(folder.checkpoints), folder.summary()
+    step = summary.get("step")
+    if not checkpoints and has_saved(folder):
+        lost = "its checkpoints were removed"
+    elif summary.get("status") == "finished" and checkpoints[-1].named_step != step:
+        lost = "its last checkpoint was removed"
+    else:
+        return
+    raise UsageError(
+        f"{folder.path} holds a run that reached step {step}, but {lost}. "
+        "Training there again would erase its metrics. Choose another run.name, or remove the "
+        "whole folder."
+    )
 
 
 def _has_finished(config: Config, folder: RunFolder, checkpoint: Checkpoint) -> bool:
@@ -79,7 +107,7 @@ def _make_ready(
     config: Config, folder: RunFolder, spec: dict[str, Any], checkpoint: Checkpoint | None
 ) -> None:
     """Take the folder back to its checkpoint, so that each later step is recorded once."""
-    run_id = folder.spec()["id"] if folder.holds_run() else secrets.token_hex(6)
+    run_id = folder.spec()["id"] if folder.spec_file.is_file() else secrets.token_hex(6)
     folder.describe(config, {"id": run_id, **spec})
     step = checkpoint.step if checkpoint else 0
     start = {"status": "running", "stop_reason": None, "step": step, "error": None}

@@ -2,12 +2,12 @@
 
 import copy
 from collections.abc import Container
-from pathlib import Path
 
 from dragon_exp.config.distill import DistillConfig, local_teacher
 from dragon_exp.config.gdpo import PromptsConfig
 from dragon_exp.config.model import SizedModel, TextConfig
 from dragon_exp.config.optim import NoamConfig, ScheduleConfig
+from dragon_exp.config.paths import user_path
 from dragon_exp.config.run import WandbConfig
 from dragon_exp.config.schema import Config
 from dragon_exp.config.tags import differences, result_keys
@@ -24,7 +24,7 @@ def pin(config: Config, folder: RunFolder, stored: Config | None) -> Config:
     run.root = _absolute(run.root)
     run.dir = None if run.dir is None else str(folder.path)
     if run.init_from is not None:
-        source = Path(run.init_from).expanduser().resolve()
+        source = user_path(run.init_from, "run.init_from").resolve()
         # Given again, `init_from=outputs/latest` has come to mean this very run.
         is_itself = stored is not None and source.is_relative_to(folder.path)
         run.init_from = stored.run.init_from if stored and is_itself else str(source)
@@ -93,8 +93,8 @@ def _pin_schedule(schedule: ScheduleConfig, total: int | None, config: Config) -
 
 def _is_local(name: str, built_in: Container[str] = ()) -> bool:
     """Whether a name that might be one on a hub is a path here."""
-    return name not in built_in and Path(name).expanduser().exists()
+    return name not in built_in and user_path(name).exists()
 
 
 def _absolute(path: str) -> str:
-    return str(Path(path).expanduser().absolute())
+    return str(user_path(path).absolute())

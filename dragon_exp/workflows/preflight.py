@@ -12,6 +12,7 @@ from dragon_exp.data.contracts import Dataset
 from dragon_exp.data.images import ImageDataset
 from dragon_exp.data.sources import cache_folder
 from dragon_exp.errors import UsageError
+from dragon_exp.models import bdh
 from dragon_exp.models.build import check_weights, outline
 from dragon_exp.optim.build import build_optimizer, muon_matrices
 from dragon_exp.optim.groups import Groups
@@ -84,7 +85,7 @@ def check_training(config: Config, layout: Layout, dataset: Dataset) -> nn.Modul
 def _check_source(config: Config, model: nn.Module, source: Stored, dataset: Dataset) -> None:
     check_weights(model, read_weights(source).shapes, source.path)
     changed = differences(result_keys(source.config), result_keys(config))
-    unknown = {"model.n_layer"} if source.kind == "bdh" else set()
+    unknown = {"model.n_layer", "model.dropout"} if source.kind == "bdh" else set()
     lines = [
         line for key, line in changed.items() if key.startswith("model.") and key not in unknown
     ]
@@ -92,5 +93,10 @@ def _check_source(config: Config, model: nn.Module, source: Stored, dataset: Dat
         names = (getattr(each.data, "tokenizer", None) for each in (source.config, config))
         lines.append("data.tokenizer: {!r} -> {!r}".format(*names))
     log.info(f"Starting from the weights of {source.path}")
+    if source.kind == "bdh" and isinstance(config.model, DragonConfig):
+        log.info(
+            f"That file records no dropout. This run has model.dropout={config.model.dropout}; "
+            f"the authors' default is {bdh.DROPOUT}."
+        )
     if lines:
         log.info(f"This run differs from that one: {'; '.join(lines)}")

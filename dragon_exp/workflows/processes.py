@@ -26,6 +26,7 @@ from typing import Any, NamedTuple, cast
 
 from dragon_exp.config.memory import advice
 from dragon_exp.errors import RunError, UsageError
+from dragon_exp.runs.files import write_text
 from dragon_exp.runs.job import Job
 from dragon_exp.runtime.signals import Signals
 
@@ -76,6 +77,9 @@ def watch_ranks(job: Job, signals: Signals, slot: Slot) -> Generator[list[Connec
     slot = Slot(slot.among, {**os.environ, **slot.env})  # the server's environment is an old one
     is_diverted = sys.stdout is sys.stderr  # as under --json
     with tempfile.TemporaryDirectory(prefix="dragon_exp-") as folder:
+        # torch's store retries for ever on a full disk, so find that out first.
+        write_text(Path(folder, "room"), " " * 2**16)
+        Path(folder, "room").unlink()
         address = f"file://{Path(folder, 'store')}"
         try:
             for rank in range(job.layout.world):

@@ -159,7 +159,10 @@ def test_the_cache_has_its_stated_size_and_mends_itself(dataset):
     live, cached = dataset(features="live"), dataset()
     assert [cached.fill_cache(), cached.fill_cache()] == [False, True]
     files = sorted(cached.cache.folder.glob("*/*"))
-    assert sum(file.stat().st_size for file in files) == cached.feature_bytes == 160 * 10 * 24 * 4
+    # Each file ends in a checksum of 4 bytes.
+    assert (
+        sum(file.stat().st_size - 4 for file in files) == cached.feature_bytes == 160 * 10 * 24 * 4
+    )
     warm = dataset()
     warm.teacher = None
     torch.testing.assert_close(warm.batch(0, range(8)), live.batch(0, range(8)))
@@ -167,7 +170,7 @@ def test_the_cache_has_its_stated_size_and_mends_itself(dataset):
         file.write_bytes(file.read_bytes()[:100])
     torch.testing.assert_close(cached.validation_batch(range(9)), live.validation_batch(range(9)))
     assert not cached.fill_cache()
-    assert sum(file.stat().st_size for file in files) == cached.feature_bytes
+    assert sum(file.stat().st_size - 4 for file in files) == cached.feature_bytes
 
 
 def test_the_cache_serves_no_other_teacher_or_crops(dataset, tmp_path):
