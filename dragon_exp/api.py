@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from omegaconf import DictConfig
 
 from dragon_exp.config.compose import Sources
+from dragon_exp.config.paths import user_path
 from dragon_exp.runs.job import Result
 from dragon_exp.runs.stored import find_stored
 from dragon_exp.workflows.configure import checked, configure
@@ -26,7 +27,7 @@ def compose(
     """The checked config for overrides as on the command line. It may be edited before `train`."""
     if isinstance(overrides, str):
         raise TypeError('compose takes a list of overrides, such as ["optimizer=muon"].')
-    sources = Sources(None if config_dir is None else os.fspath(config_dir))
+    sources = Sources(None if config_dir is None else str(user_path(config_dir, "config_dir")))
     return configure(overrides, sources, trust_code)
 
 

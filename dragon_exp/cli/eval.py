@@ -1,4 +1,4 @@
-"""`eval RUN [--data PATH] [--by-position]`"""
+"""`eval RUN [data.KEY=VALUE] [--data PATH] [--by-position]`"""
 
 import argparse
 from pathlib import Path
@@ -6,6 +6,7 @@ from typing import Any
 
 from dragon_exp.cli.options import Parser, add_run, command_parser
 from dragon_exp.cli.output import write_output
+from dragon_exp.config.paths import user_path
 from dragon_exp.errors import UsageError
 from dragon_exp.runs.stored import Stored, find_stored
 from dragon_exp.runs.tables import Column, as_text, one_line
@@ -17,6 +18,9 @@ def parser() -> Parser:
     parser = command_parser("eval")
     add_run(parser)
     add = parser.add_argument
+    add(
+        "overrides", nargs="*", metavar="KEY=VALUE", help="a key of data or task, such as data.path"
+    )
     add("--data", metavar="PATH", help="files to read in place of the run's validation set")
     add("--encoding", help="their encoding, if it is not the run's")
     add("--max-tokens", type=int, metavar="N", help="most targets, in place of data.val_max_tokens")
@@ -43,7 +47,9 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
         return _by_position(stored, given, options)
     from dragon_exp.workflows.trained import evaluate
 
-    return evaluate(stored, options.device, options.data, given, options.trust_code)
+    return evaluate(
+        stored, options.device, options.data, given, options.trust_code, options.overrides
+    )
 
 
 def _check(options: argparse.Namespace) -> None:
@@ -54,7 +60,7 @@ def _check(options: argparse.Namespace) -> None:
         if getattr(options, name) is not None and not options.by_position:
             raise UsageError(f"--{name} needs --by-position.")
     if options.plot is not None:
-        path = Path(options.plot).expanduser()
+        path = user_path(options.plot, "--plot")
         if path.suffix.lower() not in _PLOT_KINDS or path.is_dir():
             raise UsageError(f"--plot {options.plot} must name a .png, .svg or .pdf file.")
 
@@ -67,7 +73,13 @@ def _by_position(
     from dragon_exp.workflows.positions import by_position
 
     reports = by_position(
-        runs, options.windows, options.device, options.data, data_keys, options.trust_code
+        runs,
+        options.windows,
+        options.device,
+        options.data,
+        data_keys,
+        options.trust_code,
+        options.overrides,
     )
     given = [options.run, *beside]
     names = [Path(name).expanduser().resolve().name for name in given]

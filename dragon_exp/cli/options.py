@@ -3,6 +3,7 @@
 import argparse
 from typing import TYPE_CHECKING, NoReturn
 
+from dragon_exp.config.paths import user_path
 from dragon_exp.errors import UsageError
 
 if TYPE_CHECKING:
@@ -26,6 +27,14 @@ class Parser(argparse.ArgumentParser):
         raise UsageError(f"{message}. See {self.prog} --help.")
 
 
+def _path(text: str) -> str:
+    try:
+        user_path(text)
+    except UsageError as error:
+        raise argparse.ArgumentTypeError(str(error).rstrip(".")) from None
+    return text
+
+
 def command_parser(name: str) -> Parser:
     parser = Parser(f"{PROGRAM} {name}", description=COMMANDS[name], allow_abbrev=False)
     parser.add_argument("--json", action="store_true", help="print one JSON document")
@@ -35,10 +44,17 @@ def command_parser(name: str) -> Parser:
 def add_config(parser: Parser) -> None:
     add = parser.add_argument
     add("overrides", nargs="*", metavar="KEY=VALUE", help="a group's choice, or a key's value")
-    add("--config-path", "-cp", metavar="DIR", help="start from this folder's config, as a run's")
+    add(
+        "--config-path",
+        "-cp",
+        type=_path,
+        metavar="DIR",
+        help="start from this folder's config, as a run's",
+    )
     add(
         "--config-name",
         "-cn",
+        type=_path,
         metavar="NAME",
         default="config",
         help="that config's name, a file, or a ready sweep",
@@ -48,8 +64,14 @@ def add_config(parser: Parser) -> None:
 
 def add_config_dir(parser: Parser) -> None:
     add = parser.add_argument
-    add("--config-dir", "-cd", metavar="DIR", help="a folder with your own groups and modules")
-    add("--trust-code", action="store_true", help="import the classes that a stored config names")
+    add(
+        "--config-dir",
+        "-cd",
+        type=_path,
+        metavar="DIR",
+        help="a folder with your own groups and modules",
+    )
+    add("--trust-code", action="store_true", help="allow a stored config's classes and ${...}")
 
 
 def add_run(parser: Parser, device: bool = True) -> None:
@@ -61,9 +83,11 @@ def add_run(parser: Parser, device: bool = True) -> None:
 
 def sources_of(options: argparse.Namespace) -> "Sources":
     from dragon_exp.config.compose import Sources
+    from dragon_exp.workflows.stored_config import with_stored_config
 
     names = ("config_dir", "config_path", "config_name")
-    return Sources(**{name: getattr(options, name) for name in names if name in options})
+    sources = Sources(**{name: getattr(options, name) for name in names if name in options})
+    return with_stored_config(sources, options.overrides, options.trust_code)
 
 
 def config_of(options: argparse.Namespace) -> "Config":

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
@@ -14,8 +14,10 @@ from dragon_exp.config.gdpo import PromptsConfig
 from dragon_exp.config.instantiate import custom_nodes, require_trust
 from dragon_exp.config.model import DragonConfig, TextConfig
 from dragon_exp.config.parse import parse, to_dict
+from dragon_exp.config.paths import user_path
 from dragon_exp.config.schema import Config
 from dragon_exp.errors import UsageError
+from dragon_exp.runs.checkpoints import newest_whole
 from dragon_exp.runs.folder import RunFolder, agent_run
 from dragon_exp.runs.stored import Stored, find_stored, is_torch_file
 
@@ -53,9 +55,12 @@ def configure(
     """
     config, choices = compose_groups(overrides, sources)
     typed = parse(resolve(config))
-    if sources.config_path and RunFolder(Path(sources.config_path).expanduser()).holds_run():
+    if sources.stored is not None:
+        from dragon_exp.data.downloads import refuse_downloads  # imports NumPy
+
         for _, node in custom_nodes(typed):
-            require_trust(node, sources.config_path, trust_code)
+            require_trust(node, "this run", trust_code)
+        refuse_downloads(typed, overrides, partial(_starting_weights, typed))
     elif typed.run.init_from is not None:
         given = {override.partition("=")[0].lstrip("+") for override in overrides}
         source, knows_depth = (earlier, True) if earlier else _source_config(typed)
@@ -76,6 +81,12 @@ def configure(
     return config
 
 
+def _starting_weights(config: Config) -> Stored | None:
+    if checkpoint := newest_whole(RunFolder.of(config.run).checkpoints):
+        return Stored.of(checkpoint)
+    return None if config.run.init_from is None else find_source(config)
+
+
 def _source_config(config: Config) -> tuple[Config, bool]:
     """The config to inherit from, and whether its depth is known."""
     folder = RunFolder.of(config.run)
@@ -88,7 +99,7 @@ def _source_config(config: Config) -> tuple[Config, bool]:
 def find_source(config: Config) -> Stored:
     """What run.init_from names."""
     assert config.run.init_from is not None
-    path = Path(config.run.init_from).expanduser().resolve()
+    path = user_path(config.run.init_from, "run.init_from").resolve()
     if not is_torch_file(path):
         try:
             return find_stored(config.run.init_from)

@@ -31,6 +31,7 @@ def by_position(
     path: str | None = None,
     data_keys: dict[str, Any] | None = None,
     trust_code: bool = False,
+    overrides: Sequence[str] = (),
 ) -> list[dict[str, Any]]:
     """A report for each run. All read the first one's text, and in its windows."""
     first = runs[0]
@@ -43,7 +44,7 @@ def by_position(
                 "compare. Evaluate each on its own."
             )
     trained = open_trained(first, device, trust_code)
-    text = open_data(first, trained, path, data_keys, trust_code)
+    text = open_data(first, trained, path, data_keys, trust_code, overrides)
     if not isinstance(text, HeldOutText):
         raise UsageError(f"{first.path} has no validation text of its own. Give one with --data.")
     assert isinstance(trained.config.data, TextConfig)

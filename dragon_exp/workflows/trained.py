@@ -1,16 +1,19 @@
 """A stored model, opened in one process to evaluate or to sample."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import psutil
 import torch
 from torch import nn
 
 from dragon_exp.config.checks import check_data
+from dragon_exp.config.compose import key_of
 from dragon_exp.config.distill import ImagesConfig
 from dragon_exp.config.gdpo import ExamplesConfig, PromptsConfig
+from dragon_exp.config.generation import check_generation
 from dragon_exp.config.instantiate import custom_nodes, require_trust
 from dragon_exp.config.memory import tunes
 from dragon_exp.config.model import DragonConfig, TextConfig
@@ -18,6 +21,7 @@ from dragon_exp.config.schema import Config
 from dragon_exp.config.stream import stream_of
 from dragon_exp.data.build import build_dataset
 from dragon_exp.data.corpus import open_corpus
+from dragon_exp.data.downloads import refuse_downloads
 from dragon_exp.data.sources import find_files
 from dragon_exp.data.text import HeldOutText, require_targets
 from dragon_exp.data.tokenizers import Tokenizer, restore_tokenizer
@@ -30,10 +34,11 @@ from dragon_exp.runs.stored import Stored
 from dragon_exp.runtime.devices import this_machine, to_device
 from dragon_exp.runtime.generation import Sampling, continue_text
 from dragon_exp.runtime.step import Sums, add_up
-from dragon_exp.seeds import derive_seed, seed_generators
+from dragon_exp.seeds import derive_seed, restoring_generators, seed_generators
 from dragon_exp.tasks.batches import Batches, validation_metrics
 from dragon_exp.tasks.build import build_task
 from dragon_exp.tasks.objective import Objective
+from dragon_exp.workflows.stored_config import for_evaluation
 
 
 @dataclass(frozen=True)
@@ -52,15 +57,11 @@ class Trained:
         data = self.config.data
         if self.tokenizer is None:
             raise UsageError("This model was not trained on text, so it cannot write any.")
-        for name, value, least in (
-            ("tokens", tokens, 0),
-            ("window", window, 1),
-            ("samples", samples, 1),
-        ):
-            if value is not None and value < least:
-                raise UsageError(f"{name} must be at least {least}, not {value}.")
+        check_generation(prompt, tokens, samples, window)
         if window is None and not isinstance(self.model, Stateful):
             window = getattr(data, "seq_len", None)
+        if samples > 1:
+            self._check_room(samples, min(len(prompt) + tokens, window or 2**31))
         stop = data.stop_text if isinstance(data, ExamplesConfig) else None
         return continue_text(
             self.model,
@@ -73,6 +74,22 @@ class Trained:
             samples,
             stop,
         )
+
+    def _check_room(self, samples: int, context: int) -> None:
+        """By a lower bound: two copies of each sample's state, or else its context's logits."""
+        assert self.tokenizer
+        if isinstance(self.model, Stateful):
+            each = 2 * sum(state.nbytes for state in self.model.initial_state(1).layers)
+        else:
+            each = 2 * context * self.tokenizer.vocab_size
+        device = next(self.model.parameters()).device
+        is_gpu = device.type == "cuda"
+        room = torch.cuda.mem_get_info(device)[1] if is_gpu else psutil.virtual_memory().total
+        if samples * each > room:
+            raise UsageError(
+                f"{samples:,} samples at once need over {samples * each / 1e9:,.1f} GB, and "
+                f"{device.type} has {room / 1e9:,.1f} GB. Lower --samples."
+            )
 
     def generate(
         self,
@@ -100,7 +117,7 @@ def open_trained(stored: Stored, device: str, trust_code: bool) -> Trained:
     require_trust(config.model, stored.path, trust_code)
     if isinstance(config.model, DragonConfig):
         config.model.executor = "auto"  # the run's choice may have been for another device
-    with torch.random.fork_rng(devices=[]):
+    with restoring_generators():
         model = construct(config.model, stored.vocab_size)
     load_weights(model, read_weights(stored))
     precision = config.trainer.precision if machine.bf16 and target.type == "cuda" else "fp32"
@@ -115,10 +132,17 @@ def open_data(
     path: str | None,
     data_keys: dict[str, Any] | None,
     trust_code: bool,
+    overrides: Sequence[str],
 ) -> Any:
-    """The run's validation set, or the files at `path`. `trained.config` takes `data_keys`."""
-    config, data, data_keys = trained.config, trained.config.data, data_keys or {}
-    require_trust(data, stored.path, trust_code)
+    """The run's validation set, or the files at `path`.
+
+    `trained.config` takes the `overrides`, and `data_keys`, which come from flags.
+    """
+    config, data_keys = trained.config, data_keys or {}
+    require_trust(config.data, stored.path, trust_code)
+    vars(config).update(vars(for_evaluation(config, overrides)))
+    data = config.data
+    _check_flags(config, path, data_keys, overrides)
     if isinstance(data, ImagesConfig):
         if "encoding" in data_keys:
             raise UsageError("--encoding is for text, and this run reads images.")
@@ -133,6 +157,7 @@ def open_data(
     vars(data).update(data_keys)
     check_data(config)
     if path is None or not isinstance(data, TextConfig):
+        refuse_downloads(config, overrides, lambda: stored)
         dataset = build_dataset(config, stored)
         if path is None and dataset.fingerprint != stored.fingerprint:
             what = "data or the teacher" if isinstance(data, ImagesConfig) else "data"
@@ -150,6 +175,18 @@ def open_data(
     return text
 
 
+def _check_flags(
+    config: Config, path: str | None, data_keys: dict[str, Any], overrides: Sequence[str]
+) -> None:
+    """Refuse an override that a flag would replace."""
+    replaced = [*data_keys, *(["val_path", "val_fraction", "val_prompts"] if path else [])]
+    if path and not isinstance(config.data, ImagesConfig):  # whose baselines read data.path
+        replaced += ["path", "url", "sha256", "dataset"]
+    for key in map(key_of, overrides):
+        if key.startswith(tuple(f"data.{name}" for name in replaced)):
+            raise UsageError(f"{key} has no effect beside the flag that sets it. Give only one.")
+
+
 def rows_at_once(config: Config) -> int:
     """Without gradients, a few rows at a time fit wherever the model does."""
     micro = 1 if tunes(config) else config.data.micro_batch_size
@@ -162,13 +199,15 @@ def evaluate(
     path: str | None = None,
     data_keys: dict[str, Any] | None = None,
     trust_code: bool = False,
+    overrides: Sequence[str] = (),
 ) -> dict[str, Any]:
     """Metrics on the run's validation set, or on the files at `path`."""
     for key, node in custom_nodes(stored.config):
         if key.partition(".")[0] in ("task", "data"):
             require_trust(node, stored.path, trust_code)
     trained = open_trained(stored, device, trust_code)
-    config, dataset = trained.config, open_data(stored, trained, path, data_keys, trust_code)
+    dataset = open_data(stored, trained, path, data_keys, trust_code, overrides)
+    config = trained.config
     target = next(trained.model.parameters()).device
     task = build_task(config, dataset)
     objective = Objective(trained.model, task, target, trained.precision, False)

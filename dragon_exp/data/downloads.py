@@ -1,0 +1,64 @@
+"""What a config would fetch. A stored config may name any address, so its reader must agree."""
+
+import shlex
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from dragon_exp.config.compose import key_of
+from dragon_exp.config.distill import TEACHERS, DistillConfig, local_teacher
+from dragon_exp.config.model import TextConfig
+from dragon_exp.config.paths import user_path
+from dragon_exp.config.schema import Config
+from dragon_exp.data.corpus import has_split
+from dragon_exp.data.huggingface import local_folder
+from dragon_exp.data.sources import is_downloaded
+from dragon_exp.data.tokenizers import tokenizer_for
+from dragon_exp.errors import UsageError
+from dragon_exp.runs.stored import Stored
+
+
+def refuse_downloads(
+    config: Config, overrides: Sequence[str], source: Callable[[], Stored | None]
+) -> None:
+    """Unless an override names what is fetched. `source` finds the weights in use, if any."""
+    given = {key_of(each) for each in overrides}
+    for key, value in _downloads(config, source):
+        if not given & {key, key.partition(".")[0]}:
+            raise UsageError(
+                f"The stored config would download {value}. If you want that, add "
+                f"{shlex.quote(f'{key}={value}')} to the command."
+            )
+
+
+def _downloads(config: Config, source: Callable[[], Stored | None]) -> Iterator[tuple[str, str]]:
+    """Each key that names something which no cache here holds."""
+    data, task = config.data, config.task
+    if isinstance(task, DistillConfig) and not local_teacher(task.teacher):
+        repository = TEACHERS.get(task.teacher, task.teacher)
+        if _is_only_on_hub(repository, "config.json", "model.safetensors"):
+            yield "task.teacher", task.teacher
+    name = getattr(data, "tokenizer", "bytes")
+    if name != "bytes" and _is_only_on_hub(name, "tokenizer.json"):
+        stored = source()
+        if not stored or getattr(stored.config.data, "tokenizer", None) != name:
+            yield "data.tokenizer", name
+    if not isinstance(data, TextConfig):
+        return
+    if data.path is None and data.url is not None and not is_downloaded(data):
+        yield "data.url", data.url
+    if data.dataset is not None and not local_folder(data):
+        tokenizer = tokenizer_for(data.tokenizer, source())
+        splits = filter(None, (data.dataset_split, data.dataset_val_split))
+        if not all(has_split(split, data, tokenizer) for split in splits):
+            yield "data.dataset", data.dataset
+
+
+def _is_only_on_hub(name: str, *files: str) -> bool:
+    if Path(name).is_absolute() or user_path(name).exists():
+        return False
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        return not all(isinstance(try_to_load_from_cache(name, file), str) for file in files)
+    except ValueError:  # no name that the hub could have, which its reader will say
+        return False

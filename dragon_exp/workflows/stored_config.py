@@ -1,0 +1,130 @@
+"""A stored config is data, since it may be someone else's.
+
+It does not read the environment, choose where files are written, or bring other configs with it.
+"""
+
+import copy
+import dataclasses
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from dragon_exp.config.checks import check
+from dragon_exp.config.compose import (
+    Sources,
+    compose_groups,
+    escaped,
+    key_of,
+    primary_config,
+    resolve,
+    unescaped,
+)
+from dragon_exp.config.hydra_errors import explained
+from dragon_exp.config.parse import parse, to_dict
+from dragon_exp.config.run import RunConfig
+from dragon_exp.config.schema import Config
+from dragon_exp.config.tags import flattened
+from dragon_exp.config.yaml_files import read_yaml
+from dragon_exp.errors import UsageError
+from dragon_exp.runs.console import log
+from dragon_exp.runs.folder import RunFolder
+
+# `eval` takes these, and each key of `data` that the weights do not decide.
+_TASK_KEYS = (
+    *("teacher", "features", "cache_max_gb"),
+    *("stretch", "val_stretch", "chunk"),
+    *("max_answer_tokens", "val_temperature"),
+)
+_FIXED_DATA_KEYS = ("name", "_target_", "tokenizer", "image_size")
+
+
+def with_stored_config(sources: Sources, overrides: Sequence[str], trust_code: bool) -> Sources:
+    """If the primary config is a run's, sources that hold it in memory, made safe to compose."""
+    folder, name = primary_config(sources)
+    file = folder / f"{name}.yaml"
+    if not file.is_file() or (file.name != "config.yaml" and sources.config_path is None):
+        return sources
+    with explained():
+        node: Any = OmegaConf.to_container(OmegaConf.create(read_yaml(file)))
+    run = RunFolder(file.parent.resolve())
+    if not _is_a_runs(run, file, node):
+        return sources
+    if composes := node.keys() & {"defaults", "hydra"}:
+        if trust_code:
+            return sources
+        raise _untrusted(file, f"has a `{min(composes)}` section, which may run code")
+    for key, value in {} if trust_code else flattened(node).items():
+        if escaped(unescaped(value)) != value:
+            raise _untrusted(file, f"has ${{...}} in {key}, which may read the environment")
+
+    dropped = ["data.cache_dir"]
+    if file.name == "config.yaml" and _relocate(node, run):
+        dropped.append("logger.entity")
+    given = set(map(key_of, overrides))
+    for key in dropped:
+        section, _, field = key.partition(".")
+        holder = node.get(section)
+        if isinstance(holder, dict) and holder.get(field) and "_target_" not in holder:
+            if not given & {key, section}:
+                log.warning(f"Not using the stored {key}={holder[field]}. Give it to keep it.")
+            holder[field] = None
+    return Sources(sources.config_dir, stored=node)
+
+
+def _is_a_runs(run: RunFolder, file: Path, node: dict[str, Any]) -> bool:
+    """By any of a run's files beside it, or by the name and absolute root that a launch stores."""
+    files = (run.spec_file, run.summary_file, run.metrics_file, *run.checkpoints.glob("step-*"))
+    keys = flattened(node)
+    is_settled = keys.get("run.name") and Path(str(keys.get("run.root"))).is_absolute()
+    is_whole = file.name == "config.yaml" and "defaults" not in node
+    return any(each.exists() for each in files) or bool(is_whole and is_settled)
+
+
+def _untrusted(file: Path, problem: str) -> UsageError:
+    return UsageError(f"The stored config {file} {problem}. If you trust it, pass --trust-code.")
+
+
+def _relocate(node: dict[str, Any], folder: RunFolder) -> bool:
+    """Make the `run` keys lead to where the run is now, and nowhere else. Whether it has moved."""
+    stored = node.get("run", {})
+    if isinstance(stored, dict):
+        stored = {key: stored[key] for key in ("root", "name", "dir") if key in stored}
+    run, here = parse({"run": unescaped(stored)}).run, folder.path
+    before = Path(run.dir or Path(run.root, run.name or ""))
+    if has_moved := os.path.realpath(before) != str(here):
+        log.warning(f"This run has moved from {before} to {here}. The old place is left alone.")
+    if has_moved or not here.is_relative_to(os.path.realpath(run.root)):
+        run.root = str(here.parent) if run.dir is None else RunConfig().root
+    name = Path(run.name or "/")
+    if (has_moved and run.dir is None) or name.is_absolute() or ".." in name.parts:
+        run.name = here.name
+    if run.dir is not None or os.path.realpath(Path(run.root, run.name or "")) != str(here):
+        run.dir = str(here)
+    node["run"] = node.get("run", {}) | escaped(
+        {"root": run.root, "name": run.name, "dir": run.dir}
+    )
+    return has_moved
+
+
+def for_evaluation(stored: Config, overrides: Sequence[str]) -> Config:
+    """A copy with the reader's own cache, and the reader's overrides of `data` and `task`."""
+    config = copy.deepcopy(stored)
+    if hasattr(config.data, "cache_dir"):
+        config.data.cache_dir = None
+    if not overrides:
+        return config
+    for override in overrides:
+        section, _, name = key_of(override).partition(".")
+        is_open = name in _TASK_KEYS if section == "task" else name not in ("", *_FIXED_DATA_KEYS)
+        if section not in ("data", "task") or not is_open or "=" not in override:
+            raise UsageError(
+                f"eval cannot change {key_of(override)}. It takes data.KEY=VALUE, except the "
+                f"tokenizer and the image size, and these keys of task: {', '.join(_TASK_KEYS)}."
+            )
+    node = escaped(to_dict(Config(model=config.model, data=config.data, task=config.task)))
+    changed = parse(resolve(compose_groups(overrides, Sources(stored=node))[0]))
+    check(changed)
+    return dataclasses.replace(config, data=changed.data, task=changed.task)
