@@ -32,7 +32,7 @@ from dragon_exp.parallel.ranks import Ranks
 from dragon_exp.parallel.storage import read_weights
 from dragon_exp.runs.console import logging_to, silenced
 from dragon_exp.runs.folder import appears
-from dragon_exp.runs.job import Job, Result
+from dragon_exp.runs.job import Job
 from dragon_exp.runs.stored import Stored
 from dragon_exp.runtime.heap import keep_freed_memory
 from dragon_exp.runtime.signals import Signals
@@ -53,16 +53,16 @@ def fit(job: Job, ranks: Ranks, signals: Signals) -> None:
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", module="lightning")  # advice on loops that are not ours
         stack.enter_context(torch.enable_grad())
-        code, summary = 1, {"status": "failed"}
+        summary = {"status": "failed"}
         try:
             if logger:
                 logger.open()
             _fit(job, ranks, signals, logger)
             if leads:
-                code, summary = Result.of(job.folder).exit_code, job.folder.summary()
+                summary = job.folder.summary()
         finally:
             if logger:
-                logger.close(code, summary)
+                logger.close(summary)
 
 
 def _fit(job: Job, ranks: Ranks, signals: Signals, logger: RunLogger | None) -> None:

@@ -3,7 +3,13 @@
 from lightning.fabric.utilities.distributed import _sync_ddp_if_available as sync_tensor
 from lightning.pytorch import Trainer
 
-__all__ = ["leave_signals_alone", "pass_only_the_batch", "set_global_step", "sync_tensor"]
+__all__ = [
+    "leave_signals_alone",
+    "pass_only_the_batch",
+    "set_global_step",
+    "set_logged_step",
+    "sync_tensor",
+]
 
 
 def leave_signals_alone(trainer: Trainer) -> None:
@@ -20,3 +26,8 @@ def pass_only_the_batch(trainer: Trainer) -> None:
 def set_global_step(trainer: Trainer, step: int) -> None:
     """Keep `trainer.global_step` true for users' callbacks: Lightning never sees an update."""
     trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.total.completed = step
+
+
+def set_logged_step(trainer: Trainer, step: int) -> None:
+    """Lightning's own callbacks log at this count, which would start from 0 again on resume."""
+    trainer.fit_loop.epoch_loop._batches_that_stepped = step

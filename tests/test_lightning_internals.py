@@ -10,3 +10,4 @@ def test_the_private_names_are_still_there():
     )
     assert callable(trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor)
     assert trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.total.completed == 0
+    assert trainer.fit_loop.epoch_loop._batches_that_stepped == 0

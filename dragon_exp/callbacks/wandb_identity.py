@@ -13,22 +13,28 @@ from dragon_exp.config.parse import to_dict
 from dragon_exp.config.run import WandbConfig
 from dragon_exp.config.schema import Config
 from dragon_exp.config.tags import flattened, result_keys
+from dragon_exp.config.wandb import LONGEST_NAME
 from dragon_exp.runs.folder import RunFolder, agent_run
 from dragon_exp.runs.sweep_ledger import job_name
 
 
-def identity(config: Config, folder: RunFolder) -> dict[str, Any]:
-    """Arguments of `wandb.init`. Under `wandb agent`, W&B reads some from the environment."""
+def identity(config: Config, folder: RunFolder, earlier: Mapping[str, Any]) -> dict[str, Any]:
+    """Arguments of `wandb.init`. `earlier` has the last launch's id, project and entity."""
     spec, options, name = folder.spec(), cast(WandbConfig, config.logger), config.run.name
     shown = to_dict(config) | {"derived": _derived(config, spec)}
+    group = options.group and options.group[:LONGEST_NAME]  # a sweep's name may be longer
+    labels = {"group": group, "tags": config.run.tags or None}
     if not agent_run():
-        project = options.project or os.environ.get("WANDB_PROJECT") or "dragon_exp"
-        where = {"id": spec["id"], "project": project, "entity": options.entity}
-        return where | {"name": name, "config": shown}
+        where = {"id": earlier.get("id", spec["id"])}
+        for key, default in {"project": "dragon_exp", "entity": None}.items():
+            given = getattr(options, key) or os.environ.get(f"WANDB_{key.upper()}")
+            where[key] = given or earlier.get(key, default)
+        return where | labels | {"name": name, "config": shown}
+    # W&B reads the agent's id, project and entity from the environment.
     if name == folder.path.name == os.environ["WANDB_RUN_ID"]:
         name = _agents_point() or name
     # The agent's keys are dotted, and its `optimizer: muon` would hide a nested node.
-    return {"name": name, "config": flattened(shown)}
+    return labels | {"name": name, "config": flattened(shown)}
 
 
 def _derived(config: Config, spec: Mapping[str, Any]) -> dict[str, Any]:

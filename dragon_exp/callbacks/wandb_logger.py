@@ -1,48 +1,49 @@
 """Weights & Biases, as a copy of metrics.jsonl that can fail without harm."""
 
 import html
-import shlex
-import shutil
-import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from pathlib import Path
-from typing import Any, cast
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, cast
 
+import numpy as np
 from lightning.pytorch.loggers import Logger
+from lightning.pytorch.loggers.logger import DummyLogger
 
-from dragon_exp.callbacks.wandb_identity import identity
-from dragon_exp.config.run import WandbConfig
+from dragon_exp.callbacks.wandb_folder import sync_command
 from dragon_exp.config.schema import Config
-from dragon_exp.runs.checkpoints import Checkpoint, without_carried
 from dragon_exp.runs.console import log
-from dragon_exp.runs.files import read_json, write_json
 from dragon_exp.runs.folder import RunFolder
 from dragon_exp.runs.media import Histogram, Media, Picture, Table, Video
 from dragon_exp.runs.rows import Row, read_rows
 
-_PATIENCE_SECONDS = 30
-_QUICK_SECONDS = 0.2
+if TYPE_CHECKING:
+    from dragon_exp.callbacks.wandb_session import WandbSession
+
+# In each row, and so in the summary: the step up to which W&B has every row. W&B's own `_step`
+# cannot say that. It also counts a callback's extra rows, and a resume drops it from the summary.
+_LOGGED_THROUGH = "logged_through"
 
 
 class WandbLogger(Logger):
     """For rank 0. Each launch of a run continues one W&B run, and logs each step once.
 
-    Offline, a launch leaves a segment, and `segments.json` lists those that were closed. One that
-    a killed process left has lost an unknown number of rows, so it is written again.
+    A step's values wait until the next step is under way, since callbacks may still add to them.
     """
 
     def __init__(self, config: Config, folder: RunFolder) -> None:
         super().__init__()
         self.config, self.folder = config, folder
-        self.options = cast(WandbConfig, config.logger)
+        self.session: WandbSession | None = None
         self.run: Any = None
-        self._ledger = folder.path / "wandb" / "segments.json"
-        self._segments: dict[str, int] = {}  # each closed one's last step
-        self._logged = -1
-        self._waiting: dict[str, Any] | None = None
-        self._last_row_at = 0.0
-        self._is_only_run = False  # a notebook may have a W&B run of its own
+        self.current_step: Callable[[], int] = lambda: 0
+        self.logged = -1  # W&B has every row up to this step
+        self.errors: dict[str, str] = {}  # the first of each kind
+        self._repeated = -1  # a launch from an older checkpoint repeats the steps up to this one
+        self._waiting: list[dict[str, Any]] = []
+        self._waiting_step = -1
+        self._numbers_rows = True  # W&B's `_step` is our step, unless it may have run ahead
 
     @property
     def name(self) -> str:
@@ -54,74 +55,42 @@ class WandbLogger(Logger):
 
     @property
     def experiment(self) -> Any:
+        """W&B's run; a stand-in that does nothing where W&B is disabled or has failed."""
         self.flush()
-        return self.run
+        return self.run or DummyLogger().experiment
 
     def open(self) -> None:
         with self._harmless():
-            import wandb
+            from dragon_exp.callbacks.wandb_session import WandbSession  # wandb takes a second
 
-            self._is_only_run = wandb.run is None
-            mode = self._mode(wandb)
-            if mode == "online":
-                try:
-                    self._start(wandb, mode)
-                except wandb.Error as error:
-                    log.warning(f"W&B cannot be reached ({error}). Logging offline.")
-                    mode = "offline"
-                    if self._is_only_run:  # its helper process may still hold the run's id
-                        wandb.teardown()
-            if mode == "offline":
-                self._start(wandb, mode)
+            self.session = WandbSession(self.config, self.folder)
+            self.session.start()
+            if self.session.run is not None:
+                self.catch_up(self.session)
 
-    def _mode(self, wandb: Any) -> str:
-        """Never a mode in which W&B would ask for a key."""
-        from requests.utils import get_netrc_auth
-
-        mode: str = self.options.mode
-        if mode not in ("auto", "online"):
-            return mode
-        settings = wandb.setup().settings  # from the environment and W&B's own files
-        if mode == "auto" and settings.mode in ("offline", "dryrun", "disabled"):
-            return "disabled" if settings.mode == "disabled" else "offline"
-        if settings.api_key or settings.identity_token_file or get_netrc_auth(settings.base_url):
-            return "online"
-        if mode == "online":
-            log.warning("You are not logged in to W&B (wandb login). Logging offline.")
-        return "offline"
-
-    def _start(self, wandb: Any, mode: str) -> None:
-        if mode == "offline":
-            self._segments = read_json(self._ledger) if self._ledger.exists() else {}
-            for segment in self._ledger.parent.glob("offline-run-*"):
-                if segment.name not in self._segments:
-                    shutil.rmtree(segment)
-        self.run = wandb.init(
-            **identity(self.config, self.folder),
-            group=self.options.group,
-            tags=self.config.run.tags or None,
-            allow_val_change=True,
-            dir=self.folder.path,
-            mode=mode,
-            resume="allow" if mode == "online" else None,
-            reinit="default" if self._is_only_run else "create_new",
-            settings=wandb.Settings(
-                silent=True,
-                console="off",
-                init_timeout=_PATIENCE_SECONDS,
-                finish_timeout=_PATIENCE_SECONDS,
-            ),
-        )
-        self.run.define_metric("*", step_metric="step")
-        if mode == "online":
-            self._logged = self.run.starting_step - 1
-            log.info(f"W&B: {self.run.url}")
-        else:
-            self._logged = max(self._segments.values(), default=-1)
+    def catch_up(self, session: "WandbSession") -> int:
+        """Log what the run's folder has and W&B lacks. Returns the number of steps."""
+        run = session.run
+        run.define_metric(_LOGGED_THROUGH, hidden=True)
+        run.define_metric("*", step_metric="step")
+        if run.offline:
+            self.logged = session.files.last_step
+        else:  # a run that an older version logged has only `_step`
+            counter = run.summary.get("_step", -1)
+            self.logged = run.summary.get(_LOGGED_THROUGH, counter)
+            self._numbers_rows = counter == self.logged
+        self.session, self.run = session, run
+        start = self.folder.summary().get("step", 0)
+        self.current_step = lambda: start
+        self._repeated = self.logged if self.logged > start else -1
         rows = {row["step"]: row for row in read_rows(self.folder.metrics_file)}
-        samples = read_rows(self.folder.samples_file)
-        for step in sorted({*rows, *(sample["step"] for sample in samples)}):
-            self.log_step(step, rows.get(step, {}), [s for s in samples if s["step"] == step])
+        samples = defaultdict(list)
+        for sample in read_rows(self.folder.samples_file):
+            samples[sample["step"]].append(sample)
+        missed = sorted(step for step in {*rows, *samples} if step > self.logged)
+        for step in missed:
+            self.log_step(step, rows.get(step, {}), samples[step])
+        return len(missed)
 
     def log_step(
         self,
@@ -130,98 +99,98 @@ class WandbLogger(Logger):
         samples: Sequence[Row],
         media: Mapping[str, Media] | None = None,
     ) -> None:
-        """A row that follows another quickly waits for `flush`.
-
-        W&B takes a millisecond a row, and straight after a row is read a GPU would idle meanwhile.
-        """
-        self.flush()
-        # A resumed run repeats some steps, with the same results.
-        if self.run is None or step <= self._logged:
+        if self.run is None or step <= self.logged:
             return
-        with self._harmless():
-            import wandb
-
-            data = {**row, "step": step}
-            data |= {name: _shown(wandb, item) for name, item in (media or {}).items()}
-            if samples:
-                texts = (html.escape(sample["prompt"] + sample["text"]) for sample in samples)
-                data["sample"] = wandb.Html("".join(f"<pre>{text}</pre>" for text in texts))
-            self._waiting = data
-        before, self._last_row_at = self._last_row_at, time.monotonic()
-        if media or self._last_row_at > before + _QUICK_SECONDS:
-            self.flush()
-
-    def flush(self) -> None:
-        data, self._waiting = self._waiting, None
-        if data is not None and self.run is not None:
+        shown = dict(media or {}) | ({"sample": samples} if samples else {})
+        for name, item in shown.items():
             with self._harmless():
-                self.run.log(data, step=data["step"], commit=True)
-                self._logged = data["step"]
+                self._hold(step, {name: _shown(item)})
+        self._hold(step, {**row, _LOGGED_THROUGH: step})
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
-        """For users' callbacks: these join the next row in W&B alone."""
-        self.flush()
+        """For users' callbacks. These values go to W&B alone, by default at the current step."""
+        now = self.current_step()
+        step = now if step is None else step
+        if self.run is None or now <= self._repeated:
+            return
+        if step == now > self.logged:
+            self._hold(step, dict(metrics))
+        else:  # W&B cannot change a row, but charts use `step`, so another row does as well
+            self.flush()
+            self._send(0, [{**metrics, "step": step}])
+
+    def _hold(self, step: int, values: dict[str, Any]) -> None:
+        self._send_before(step)
+        self._waiting_step = step
+        self._waiting.append(values | {"step": step})
+
+    def flush(self) -> None:
+        """Send the values of earlier steps. W&B takes about a millisecond for a row."""
+        self._send_before(self.current_step())
+
+    def _send_before(self, step: float) -> None:
+        if self._waiting and self._waiting_step < step:
+            parts, self._waiting = self._waiting, []
+            # At an end, a step that has only a callback's values may yet get its row on resume.
+            if step < math.inf or any(_LOGGED_THROUGH in part for part in parts):
+                self.logged = self._waiting_step
+            parts.sort(key=lambda part: _LOGGED_THROUGH in part)
+            parts[-1][_LOGGED_THROUGH] = self.logged
+            self._send(self._waiting_step, parts)
+
+    def _send(self, step: int, parts: list[dict[str, Any]]) -> None:
+        """One row, in parts, so that a value which W&B rejects does not take the others along."""
+        # W&B drops a row below its own counter, which a callback's `wandb.log` moves too. The
+        # public `run.step` asks the helper process, and would double the time of a row.
+        number = max(step, getattr(self.run, "_local_step", 0)) if self._numbers_rows else None
+        for part in parts:
+            with self._harmless():
+                self.run.log(part, step=number, commit=part is parts[-1])
+
+    def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
+        """For users' callbacks. The run's own config is sent when it opens."""
         if self.run is not None:
             with self._harmless():
-                self.run.log(dict(metrics), step=self._logged + 1, commit=False)
+                self.run.config.update(params, allow_val_change=True)
 
-    def log_hyperparams(self, *args: Any, **kwargs: Any) -> None:
-        """The config is sent when the run opens."""
-
-    def close(self, exit_code: int, summary: Mapping[str, Any]) -> None:
-        self.flush()
-        with self._harmless():
-            if self.run is not None:
-                self._finish(exit_code, summary)
-        if self._is_only_run:
+    def close(self, summary: Mapping[str, Any]) -> None:
+        if self.session is None:
+            return
+        if self.session.run is not None:
+            self._send_before(math.inf)
+            if self.session.options.log_model and summary.get("status") == "finished":
+                with self._harmless():
+                    self.session.log_best_checkpoint()
             with self._harmless():
-                import wandb
-
-                wandb.teardown()  # ends its helper process, and forgets this job's settings
-
-    def _finish(self, exit_code: int, summary: Mapping[str, Any]) -> None:
-        segment, offline = Path(self.run.dir).parent, self.run.offline
-        best = {f"best/{key}": value for key, value in summary.get("best", {}).items()}
-        self.run.summary.update({key: summary.get(key) for key in ("status", "stop_reason")} | best)
-        if self.options.log_model and summary.get("status") == "finished":
-            self._log_best(offline)
-        self.run.finish(exit_code)
-        self.run = None
-        if offline:
-            write_json(self._ledger, self._segments | {segment.name: self._logged})
-            paths = [str(segment.with_name(name)) for name in [*self._segments, segment.name]]
-            log.info(f"W&B ran offline. To upload: wandb sync {shlex.join(paths)}")
-
-    def _log_best(self, offline: bool) -> None:
-        import wandb
-
-        best = Checkpoint((self.folder.checkpoints / "best").resolve())
-        about = {"step": best.step, "val/loss": best.manifest["val_loss"]}
-        artifact = wandb.Artifact(f"model-{self.run.id}", "model", metadata=about)
-        with without_carried(best) as folder:
-            artifact.add_dir(str(folder))
-        self.run.log_artifact(artifact, aliases=["best"])
-        if not offline:  # an upload may take longer than `finish` waits
-            artifact.wait()
+                self.session.finish(summary, self.logged)
+        self.session.release()
+        self.session = self.run = None
 
     @contextmanager
     def _harmless(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            log.warning(f"W&B failed ({error}). The run goes on, and metrics.jsonl has every row.")
-            run, self.run = self.run, None
-            with suppress(Exception):
-                run.finish(1)
+            if (kind := type(error).__name__) not in self.errors:
+                self.errors[kind] = str(error) or kind
+                log.warning(
+                    f"W&B failed ({self.errors[kind]}). metrics.jsonl has every row. To send those "
+                    f"that W&B lacks, once the run has ended: {sync_command(self.folder)}"
+                )
 
 
-def _shown(wandb: Any, item: Media) -> Any:
+def _shown(item: Media | Sequence[Row]) -> Any:
+    import wandb
+
     match item:
         case Histogram(counts, edges):
-            return wandb.Histogram(np_histogram=(list(counts), list(edges)))
+            return wandb.Histogram(np_histogram=(np.array(counts), np.array(edges)))
         case Picture(path):
             return wandb.Image(str(path))
         case Video(path):
-            return wandb.Video(str(path), format=path.suffix[1:])
+            return wandb.Video(str(path), format=cast(Any, path.suffix[1:]))
         case Table(columns, rows):
             return wandb.Table(columns=list(columns), data=[list(row) for row in rows])
+        case samples:
+            texts = (html.escape(sample["prompt"] + sample["text"]) for sample in samples)
+            return wandb.Html("".join(f"<pre>{text}</pre>" for text in texts))

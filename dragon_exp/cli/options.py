@@ -19,6 +19,7 @@ COMMANDS = {
     "export": "Write a trained model as one file.",
     "compare": "Put runs side by side.",
     "bundle": "Train stages in order, each from the weights of an earlier one.",
+    "sync": "Send W&B the rows that it lacks.",
 }
 
 
