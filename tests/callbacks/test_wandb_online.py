@@ -166,6 +166,16 @@ def test_offline_and_online_launches_take_turns(lab, server):
     assert [row["now"] for row in copy.rows if "now" in row] == list(range(3, 13))
 
 
+def test_an_unfinished_offline_launch_that_was_uploaded_is_not_sent_again(lab, server):
+    run = lab.train(*WANDB, OFFLINE, "trainer.stop_at=3")
+    follow_advice(run)
+    (run.path / "wandb" / "segments.json").unlink()  # as if it had been killed
+    (theirs := run.path / "wandb" / "offline-run-20200101_000000-theirs").mkdir()
+    lab.train(*WANDB, OFFLINE)
+    assert follow_advice(run) == "python" and theirs.is_dir()
+    assert_whole(server, run)
+
+
 def test_a_server_that_returns_during_a_launch_gets_every_row(lab, server):
     server.leaves_after = 0
 
@@ -190,6 +200,9 @@ def test_rows_that_a_server_missed_are_sent_later(lab, server, monkeypatch, caps
         hurried.setenv("WANDB_INIT_TIMEOUT", "1")
         run = lab.train(*WANDB)
         assert "W&B cannot be reached" in capsys.readouterr().err
+        assert main(["sync", str(run.path)]) == 1
+        server.is_away, server.leaves_after = False, 3  # it answers, and leaves again
+        hurried.setenv("WANDB_INIT_TIMEOUT", "30")
         assert main(["sync", str(run.path)]) == 1
     assert_no_key(run)
     server.come_back()
