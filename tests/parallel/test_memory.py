@@ -132,8 +132,8 @@ def test_the_large_preset_stands_alone(lab, shared_lab):
     ("micro", "tip"), [("4", "data.micro_batch_size=auto"), ("null", "Try memory.lean=true")]
 )
 def test_a_step_over_the_budget_fails_the_run_before_it_starts(lab, micro, tip):
-    with pytest.raises(RunError, match=rf"fit in memory.budget_mb=0.1: it takes 0.\d MiB.*{tip}"):
-        lab.train(f"data.micro_batch_size={micro}", "memory.budget_mb=0.1")
+    with pytest.raises(RunError, match=rf"fit in memory.budget_mb=0.2: it takes 0.\d MiB.*{tip}"):
+        lab.train(f"data.micro_batch_size={micro}", "memory.budget_mb=0.2")
     run = Run(lab.folder / "run")
     assert run.checkpoints == [] and [probe["fits"] for probe in probes(run).values()] == [False]
 
