@@ -60,6 +60,8 @@ def with_stored_config(sources: Sources, overrides: Sequence[str], trust_code: b
         if escaped(unescaped(value)) != value:
             raise _untrusted(file, f"has ${{...}} in {key}, which may read the environment")
 
+    if file.name == "config.yaml" and "run" not in node:  # its last section
+        raise UsageError(f"The stored config {file} is empty or cut short. Restore it.")
     dropped = ["data.cache_dir"]
     if file.name == "config.yaml" and _relocate(node, run):
         dropped.append("logger.entity")
@@ -89,7 +91,7 @@ def _untrusted(file: Path, problem: str) -> UsageError:
 
 def _relocate(node: dict[str, Any], folder: RunFolder) -> bool:
     """Make the `run` keys lead to where the run is now, and nowhere else. Whether it has moved."""
-    stored = node.get("run", {})
+    stored = node["run"]
     if isinstance(stored, dict):
         stored = {key: stored[key] for key in ("root", "name", "dir") if key in stored}
     run, here = parse({"run": unescaped(stored)}).run, folder.path
@@ -103,9 +105,7 @@ def _relocate(node: dict[str, Any], folder: RunFolder) -> bool:
         run.name = here.name
     if run.dir is not None or os.path.realpath(Path(run.root, run.name or "")) != str(here):
         run.dir = str(here)
-    node["run"] = node.get("run", {}) | escaped(
-        {"root": run.root, "name": run.name, "dir": run.dir}
-    )
+    node["run"] = node["run"] | escaped({"root": run.root, "name": run.name, "dir": run.dir})
     return has_moved
 
 

@@ -11,6 +11,7 @@ import dragon_exp
 from dragon_exp import UsageError
 from dragon_exp.cli import main
 from dragon_exp.runs.console import log, logging_to
+from dragon_exp.runtime.generation import Sampling
 from dragon_exp.workflows import processes
 from tests.support import ROOT, assert_identical
 
@@ -121,7 +122,7 @@ def test_a_full_disk_in_other_commands(lab, shared_lab, words, capsys, monkeypat
         import matplotlib.font_manager  # noqa: F401 (which writes its cache)
     given += lab.overrides() * ("{overrides}" in words)
     capsys.readouterr()
-    with full_disk(100):
+    with full_disk(10_000 if "export" in words else 100):  # part way through a tensor
         code = main(given)
     assert code == 2 and "File too large" in one_line(capsys)
     assert not [file for file in lab.folder.rglob("*") if file.is_file() and file.stat().st_size]
@@ -162,3 +163,10 @@ def test_samples_whose_state_cannot_fit_are_refused(lab, capsys):
     capsys.readouterr()
     assert main(["generate", str(run.path), "--samples=65536", "--tokens=1"]) == 2
     assert "need over 8,796.1 GB" in one_line(capsys)
+
+
+def test_samples_whose_logits_cannot_fit_are_refused(lab):
+    trained = dragon_exp.load(lab.train("model=gpt_tiny", "trainer.max_steps=1").path)
+    trained.tokenizer.vocab_size = 2**24
+    with pytest.raises(UsageError, match=r"need over 35,184.4 GB"):  # 16 positions, 2 bytes each
+        trained.stream("a", 20, Sampling(), None, 2**16)

@@ -184,6 +184,6 @@ def test_without_the_extra_only_cached_tokens_are_read(shards, tmp_path, monkeyp
 
 
 def test_a_cache_inside_the_folder_is_no_part_of_the_data(shards, monkeypatch):
-    monkeypatch.setattr("dragon_exp.data.sources._LARGE", 0)  # so that hashes are noted too
+    monkeypatch.setattr("dragon_exp.data.sources.LARGE", 0)  # so that hashes are noted too
     assert not read(shards, cache_dir=str(shards / "cache")).was_cached
     assert read(shards, cache_dir=str(shards / "cache")).was_cached

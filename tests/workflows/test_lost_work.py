@@ -17,8 +17,8 @@ from dragon_exp.cli import main
 from dragon_exp.config.model import TextConfig
 from dragon_exp.data import corpus
 from dragon_exp.data.features import FeatureCache
-from dragon_exp.data.tokenizers import ByteTokenizer
-from dragon_exp.runs.checkpoints import Checkpoint
+from dragon_exp.data.tokenizers import ByteTokenizer, restore_tokenizer
+from dragon_exp.runs.checkpoints import Checkpoint, without_carried
 from tests.own_code import fault
 from tests.support import ROOT, Run, assert_identical
 from tests.sweeping import launches
@@ -188,3 +188,14 @@ def test_a_state_dict_says_which_dropout_it_gets(lab, shared_lab, capsys):
         out = capsys.readouterr().out
         assert f"records no dropout. This run has model.dropout={dropout};" in out
         assert "differs" not in out
+
+
+def test_a_damaged_stored_tokenizer_is_refused():
+    with pytest.raises(UsageError, match="stored with these weights is damaged"):
+        restore_tokenizer("{")
+
+
+def test_a_checkpoint_without_its_carried_state_is_whole():
+    stored = Checkpoint((ROOT / "tests/stored/0.1-stream/run/checkpoints/last").resolve())
+    with without_carried(stored) as path:
+        assert path != stored.path and Checkpoint(path).damage() is None

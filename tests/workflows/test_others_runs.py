@@ -19,7 +19,7 @@ from dragon_exp.data import corpus
 from dragon_exp.data.downloads import refuse_downloads
 from dragon_exp.data.tokenizers import ByteTokenizer
 from dragon_exp.errors import UsageError
-from tests.support import Run, assert_identical
+from tests.support import ROOT, Run, assert_identical
 
 WAYS = ["-cp theirs", "-cn theirs/config.yaml", "-cp . -cn theirs/config"]
 COMMANDS = ["", "-m seed=0,1", "plan", "prepare"]
@@ -103,6 +103,11 @@ def test_other_configs_in_a_runs_folder_are_not_composed(theirs, printed):
     Path("theirs/_stored.yaml").write_text("seed: 777")
     assert "777" not in str(printed("-cp", "theirs", "schedule=constant")["schedule"])
     assert printed("-cp", "theirs")["seed"] == 0
+
+
+def test_a_stored_config_that_was_cut_short_is_not_filled_with_defaults(theirs, refusal):
+    Path("theirs/config.yaml").write_text("seed: 0\n")
+    assert "cut short" in refusal("-cp", "theirs", "run.name=again")
 
 
 def test_a_users_own_config_needs_no_trust(lab, printed, monkeypatch):
@@ -231,3 +236,19 @@ def test_eval_takes_the_keys_that_its_errors_advise(lab, shared_lab, refusal, co
 )
 def test_eval_refuses_other_overrides(shared_lab, refusal, words, message):
     assert message in refusal("eval", shared_lab.reference().path, *words.split())
+
+
+def test_a_trusted_config_may_bring_others(theirs, printed):
+    Path("theirs/more.yaml").write_text("seed: 777")
+    theirs(defaults=["_self_", "more"])
+    assert printed("-cp", "theirs", "--trust-code")["seed"] == 777
+
+
+def test_a_students_export_is_evaluated_on_the_readers_images_and_teacher(tmp_path, command):
+    stored = ROOT / "tests" / "stored" / "0a8e807"
+    keys = [f"data.path={stored / 'images'}", f"task.teacher={stored / 'teacher'}"]
+    keys += ["task.features=live", f"data.cache_dir={tmp_path}"]
+    found = command("eval", stored / "distill.safetensors", "--device=cpu", *keys)
+    expected = Run(stored / "outputs" / "distill").series("val/loss")[4]
+    assert found["val/loss"] == pytest.approx(expected, rel=1e-4)
+    assert not (tmp_path / "features").exists()
