@@ -1,1 +1,0 @@
-"""What happens around a step, the same on every layout."""

@@ -1,1 +1,0 @@
-"""Devices, the optimizer step and generation."""
