@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from benchmarks.workloads import Workload
-from dragon_exp.models.dragon import Dragon
+from dragon_exp.models.dragon.model import Dragon
 
 
 class Plain(nn.Module):

@@ -18,9 +18,9 @@ from torch import nn
 
 import dragon_exp
 from benchmarks.workloads import Workload
-from dragon_exp.models.dragon import Dragon
-from dragon_exp.runtime.devices import wait_for
-from dragon_exp.runtime.generation import Sampling, generate
+from dragon_exp.hardware.devices import wait_for
+from dragon_exp.models.dragon.model import Dragon
+from dragon_exp.tasks.lm.generation import Sampling, generate
 
 
 class Timing(NamedTuple):

@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from dragon_exp.api import compose, load, train
     from dragon_exp.data.contracts import Dataset
     from dragon_exp.errors import RunError, UsageError
+    from dragon_exp.hardware.memory import MemoryUsage, memory_usage, release_memory
+    from dragon_exp.inference.trained import Trained
     from dragon_exp.models.contracts import (
         Hidden,
         Initialized,
@@ -26,10 +28,8 @@ if TYPE_CHECKING:
         Summarizing,
     )
     from dragon_exp.runs.job import Result
-    from dragon_exp.runtime.memory import MemoryUsage, memory_usage, release_memory
-    from dragon_exp.runtime.program import TrainingProgram
-    from dragon_exp.tasks.contracts import Committing, Host, PipelineTask, Preparing, Task
-    from dragon_exp.workflows.trained import Trained
+    from dragon_exp.step.contracts import Committing, Host, PipelineTask, Preparing, Task
+    from dragon_exp.step.program import TrainingProgram
 
 __all__ = [
     "Committing",

@@ -9,13 +9,13 @@ from omegaconf import DictConfig
 
 from dragon_exp.config.compose import Sources
 from dragon_exp.config.paths import user_path
+from dragon_exp.launch.compose_config import checked, configure
+from dragon_exp.launch.run import launch
 from dragon_exp.runs.job import Result
 from dragon_exp.runs.stored import find_stored
-from dragon_exp.workflows.configure import checked, configure
-from dragon_exp.workflows.launch import launch
 
 if TYPE_CHECKING:
-    from dragon_exp.workflows.trained import Trained
+    from dragon_exp.inference.trained import Trained
 
 
 def compose(
@@ -41,6 +41,6 @@ def load(
 ) -> "Trained":
     """Open a run folder's newest checkpoint, a checkpoint or an exported file."""
     stored = find_stored(run.dir if isinstance(run, Result) else Path(run))
-    from dragon_exp.workflows.trained import open_trained
+    from dragon_exp.inference.trained import open_trained
 
     return open_trained(stored, device, trust_code)

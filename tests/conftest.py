@@ -6,7 +6,7 @@ from contextlib import suppress
 import pytest
 from hypothesis import HealthCheck, settings
 
-from dragon_exp import collector
+from dragon_exp import startup_gc as collector
 from dragon_exp.cli import main
 
 collector.starting()
@@ -46,13 +46,13 @@ def corpora(tmp_path_factory):
 def environment(tmp_path_factory):
     import torch
 
-    from dragon_exp.workflows import processes
+    from dragon_exp.launch import local_ranks as processes
 
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
     if sys.platform == "linux" and not torch.cuda.is_available():
         # Saves each DeepSpeed case the import, which also fixes its accelerator.
         os.environ["DS_ACCELERATOR"] = "cpu"
-        processes.PRELOAD.append("dragon_exp.parallel.deepspeed_preload")
+        processes.PRELOAD.append("dragon_exp.parallel.deepspeed.preload")
 
 
 @pytest.fixture

@@ -19,8 +19,8 @@ from pathlib import Path
 import psutil
 
 import dragon_exp
+from dragon_exp.launch.local_ranks import start_server
 from dragon_exp.runs.folder import RunFolder
-from dragon_exp.workflows.processes import start_server
 from tests.support import FREEZING, Lab, assert_identical, wait_until, write_corpora
 
 PARALLEL = ["fsdp", "ddp", "gpipe", "tensor"]

@@ -10,7 +10,7 @@ import torch
 from lightning.pytorch import Callback
 from torch import nn
 
-from dragon_exp.parallel.snapshot import take_snapshot
+from dragon_exp.checkpoint.snapshot import take_snapshot
 
 SIZES = {"float": 4, "double": 8, "c10::BFloat16": 2}
 

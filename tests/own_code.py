@@ -9,7 +9,7 @@ from lightning.pytorch import Callback
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from dragon_exp.tasks.lm import LanguageModeling
+from dragon_exp.tasks.lm.task import LanguageModeling
 
 
 class Bigram(nn.Module):

@@ -3,9 +3,9 @@
 import torch
 from lightning.pytorch import Callback
 
-from dragon_exp.config.quant import MATRICES
 from dragon_exp.models.contracts import Share
-from dragon_exp.models.quant import quantize
+from dragon_exp.models.dragon.lowbit.config import MATRICES
+from dragon_exp.models.dragon.lowbit.weights import quantize
 
 
 class SameScales(Callback):

@@ -101,7 +101,7 @@ class Run:
         return sorted(path.name for path in (self.path / "checkpoints").glob("step-*"))
 
     def tensors(self, part="model", checkpoint="last"):
-        from dragon_exp.parallel.storage import Reader
+        from dragon_exp.checkpoint.tensors import Reader
 
         return Reader(self.path / "checkpoints" / checkpoint).read_all(part)
 

@@ -13,9 +13,9 @@ from dragon_exp.cli import main
 from dragon_exp.cli.options import COMMANDS
 from dragon_exp.config.compose import group_choices
 from dragon_exp.config.fields import keys_of
-from dragon_exp.config.optim import GroupConfig
 from dragon_exp.config.parse import hints, known_keys, to_dict
 from dragon_exp.config.schema import CHOICES, Config
+from dragon_exp.optim.config import GroupConfig
 from tests.support import ROOT
 
 TINY = ["debug=smoke", "trainer.accelerator=cpu", "trainer.max_steps=1", "callbacks.samples=null"]

@@ -8,8 +8,8 @@ import dragon_exp
 from dragon_exp import RunError
 from dragon_exp.data.build import build_dataset
 from dragon_exp.kernels.dropout import row_keys
+from dragon_exp.launch.compose_config import checked
 from dragon_exp.models.build import build_model
-from dragon_exp.workflows.configure import checked
 from tests.support import Run, assert_identical, assert_same_result
 
 

@@ -8,10 +8,10 @@ from safetensors import safe_open
 
 import dragon_exp
 from dragon_exp import UsageError
-from dragon_exp.config.quant import MATRICES
+from dragon_exp.inference.export import export
+from dragon_exp.inference.trained import evaluate
+from dragon_exp.models.dragon.lowbit.config import MATRICES
 from dragon_exp.runs.stored import find_stored
-from dragon_exp.workflows.export import export
-from dragon_exp.workflows.trained import evaluate
 from tests.support import DEVICES, assert_identical, assert_same_result, needs_gpu
 
 TERNARY = ["model.quant.weights=ternary"]

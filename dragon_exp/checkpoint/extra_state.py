@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from dragon_exp.errors import RunError
-from dragon_exp.runtime.devices import host_copy
+from dragon_exp.hardware.devices import host_copy
 
 
 def pack(value: Any, tensors: dict[str, Tensor]) -> Any:

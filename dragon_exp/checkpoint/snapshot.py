@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
+from dragon_exp.checkpoint.tensors import Reader
 from dragon_exp.errors import RunError
+from dragon_exp.hardware.devices import host_copy
 from dragon_exp.parallel.base import Strategy
-from dragon_exp.parallel.storage import Reader
-from dragon_exp.runtime.devices import host_copy
 
 _NUMBERS = {"int": int, "float": float, "bool": bool}
 

@@ -19,9 +19,9 @@ from torch import Tensor
 
 from dragon_exp.config.fields import Node
 from dragon_exp.errors import UsageError
-from dragon_exp.models.bdh import read_state_dict
 from dragon_exp.models.build import Weights
-from dragon_exp.models.packing import unpack_weights
+from dragon_exp.models.dragon.bdh import read_state_dict
+from dragon_exp.models.dragon.lowbit.packing import unpack_weights
 from dragon_exp.runs.stored import Stored
 
 PARTS = ("model", "optimizer", "extra")

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from dragon_exp import collector
+from dragon_exp import startup_gc as collector
 from dragon_exp.cli.options import COMMANDS
 from dragon_exp.config.paths import user_path
 from dragon_exp.errors import RunError, UsageError, suggest

@@ -6,8 +6,8 @@ from typing import Any
 
 from dragon_exp.cli.closing import continuation, print_next, print_outcomes, shown
 from dragon_exp.cli.options import Parser, add_config_dir, command_parser, sources_of
-from dragon_exp.config.bundle import read_bundle
-from dragon_exp.workflows.bundle import run_bundle
+from dragon_exp.sweep.bundle import run_bundle
+from dragon_exp.sweep.bundle_file import read_bundle
 
 
 def parser() -> Parser:

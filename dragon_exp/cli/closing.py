@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from dragon_exp.cli.options import PROGRAM
+from dragon_exp.compare.tables import Column, as_text
 from dragon_exp.runs.console import log
-from dragon_exp.runs.tables import Column, as_text
 
 
 def shown(path: Path) -> str:

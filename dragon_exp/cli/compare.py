@@ -5,12 +5,12 @@ from typing import Any
 
 from dragon_exp.cli.options import Parser, command_parser
 from dragon_exp.cli.output import write_output
+from dragon_exp.compare.comparison import compare
+from dragon_exp.compare.tables import as_csv, as_text, group_columns, one_line, run_columns
 from dragon_exp.config.paths import user_path
 from dragon_exp.errors import UsageError
-from dragon_exp.runs.comparison import compare
 from dragon_exp.runs.console import log
-from dragon_exp.runs.survey import survey
-from dragon_exp.runs.tables import as_csv, as_text, group_columns, one_line, run_columns
+from dragon_exp.runs.scan import survey
 
 
 def parser() -> Parser:
@@ -38,7 +38,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     for warning in comparison.warnings:
         log.warning(warning)
     if options.html:
-        from dragon_exp.runs.page import as_html  # imports matplotlib
+        from dragon_exp.compare.page import as_html  # imports matplotlib
 
         _write(options.html, as_html(comparison))
     if options.csv == "-":

@@ -6,10 +6,10 @@ from typing import Any
 
 from dragon_exp.cli.options import Parser, add_run, command_parser
 from dragon_exp.cli.output import write_output
+from dragon_exp.compare.tables import Column, as_text, one_line
 from dragon_exp.config.paths import user_path
 from dragon_exp.errors import UsageError
 from dragon_exp.runs.stored import Stored, find_stored
-from dragon_exp.runs.tables import Column, as_text, one_line
 
 _PLOT_KINDS = (".png", ".svg", ".pdf")
 
@@ -45,7 +45,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     given = {key: value for key, value in keys.items() if value is not None}
     if options.by_position:
         return _by_position(stored, given, options)
-    from dragon_exp.workflows.trained import evaluate
+    from dragon_exp.inference.trained import evaluate
 
     return evaluate(
         stored, options.device, options.data, given, options.trust_code, options.overrides
@@ -70,7 +70,7 @@ def _by_position(
 ) -> dict[str, Any]:
     beside = options.beside or []
     runs = [stored, *map(find_stored, beside)]
-    from dragon_exp.workflows.positions import by_position
+    from dragon_exp.inference.by_position import by_position
 
     reports = by_position(
         runs,
@@ -86,7 +86,7 @@ def _by_position(
     for report, name in zip(reports, names if len({*names}) == len(names) else given, strict=True):
         report["name"] = one_line(name)
     if options.plot:
-        from dragon_exp.runs.position_chart import draw  # imports matplotlib
+        from dragon_exp.inference.position_chart import draw  # imports matplotlib
 
         write_output(options.plot, draw(reports, Path(options.plot).suffix[1:].lower()))
     return reports[0] | {"beside": reports[1:], "plot": options.plot}

@@ -25,7 +25,7 @@ def parser() -> Parser:
 
 def run(options: argparse.Namespace) -> dict[str, Any]:
     stored, out = find_stored(options.run), user_path(options.out, "--out")
-    from dragon_exp.workflows.export import export
+    from dragon_exp.inference.export import export
 
     return export(stored, out, options.format, options.force)
 

@@ -6,7 +6,7 @@ from itertools import chain
 from typing import Any
 
 from dragon_exp.cli.options import Parser, add_run, command_parser
-from dragon_exp.config.generation import check_generation
+from dragon_exp.inference.limits import check_generation
 from dragon_exp.runs.console import printable
 from dragon_exp.runs.stored import find_stored
 
@@ -34,8 +34,8 @@ def parser() -> Parser:
 def run(options: argparse.Namespace) -> dict[str, Any]:
     check_generation(options.prompt, options.tokens, options.samples, options.window)
     stored = find_stored(options.run)
-    from dragon_exp.runtime.generation import Sampling
-    from dragon_exp.workflows.trained import open_trained
+    from dragon_exp.inference.trained import open_trained
+    from dragon_exp.tasks.lm.generation import Sampling
 
     sampling = Sampling(options.temperature, options.top_k, options.top_p, options.seed)
     trained = open_trained(stored, options.device, options.trust_code)

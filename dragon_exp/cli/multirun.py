@@ -5,7 +5,7 @@ import argparse
 from dragon_exp.cli.closing import continuation, print_next, print_outcomes, shown
 from dragon_exp.cli.options import sources_of
 from dragon_exp.errors import UsageError
-from dragon_exp.workflows.sweep import run_sweep
+from dragon_exp.sweep.multirun import run_sweep
 
 
 def run(options: argparse.Namespace) -> int:

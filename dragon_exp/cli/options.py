@@ -84,7 +84,7 @@ def add_run(parser: Parser, device: bool = True) -> None:
 
 def sources_of(options: argparse.Namespace) -> "Sources":
     from dragon_exp.config.compose import Sources
-    from dragon_exp.workflows.stored_config import with_stored_config
+    from dragon_exp.launch.stored_config import with_stored_config
 
     names = ("config_dir", "config_path", "config_name")
     sources = Sources(**{name: getattr(options, name) for name in names if name in options})
@@ -92,6 +92,6 @@ def sources_of(options: argparse.Namespace) -> "Sources":
 
 
 def config_of(options: argparse.Namespace) -> "Config":
-    from dragon_exp.workflows.configure import checked, configure
+    from dragon_exp.launch.compose_config import checked, configure
 
     return checked(configure(options.overrides, sources_of(options), options.trust_code))

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from dragon_exp.cli.options import Parser, add_config, command_parser, sources_of
-from dragon_exp.runs.tables import Column, as_text, one_line
+from dragon_exp.compare.tables import Column, as_text, one_line
 
 Report = dict[str, Any]
 WIDTH = 88  # of a timeline
@@ -20,8 +20,8 @@ def parser() -> Parser:
 
 
 def run(options: argparse.Namespace) -> Report:
-    from dragon_exp.workflows.plan import plan
-    from dragon_exp.workflows.plan_setting import planned_config
+    from dragon_exp.plan.assumptions import planned_config
+    from dragon_exp.plan.report import plan
 
     return plan(*planned_config(options.overrides, sources_of(options), options.trust_code))
 

@@ -14,7 +14,7 @@ def parser() -> Parser:
 
 def run(options: argparse.Namespace) -> dict[str, Any]:
     config = config_of(options)
-    from dragon_exp.workflows.prepare import prepare
+    from dragon_exp.launch.prepare import prepare
 
     return prepare(config)
 

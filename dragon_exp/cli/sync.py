@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from dragon_exp.cli.options import Parser, command_parser
-from dragon_exp.runs.survey import survey
+from dragon_exp.runs.scan import survey
 
 
 def parser() -> Parser:
@@ -15,7 +15,7 @@ def parser() -> Parser:
 
 def run(options: argparse.Namespace) -> dict[str, Any]:
     runs = survey(options.dirs)
-    from dragon_exp.workflows.sync import sync  # imports torch
+    from dragon_exp.train.loggers.wandb_sync import sync  # imports torch
 
     return {"runs": [{"dir": str(each.folder.path), **sync(each)} for each in runs]}
 

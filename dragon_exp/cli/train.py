@@ -8,15 +8,15 @@ from dragon_exp.cli.closing import continuation, print_next, shown
 from dragon_exp.cli.options import COMMANDS, PROGRAM, Parser, add_config, config_of
 from dragon_exp.config.compose import SWEEPS, group_choices
 from dragon_exp.config.instantiate import custom_nodes
-from dragon_exp.config.model import TextConfig
 from dragon_exp.config.schema import Config
+from dragon_exp.data.config import TextConfig
 from dragon_exp.errors import UsageError
+from dragon_exp.launch.cluster import Launcher, find_launcher
+from dragon_exp.launch.run import launch
 from dragon_exp.runs.console import log
 from dragon_exp.runs.folder import RunFolder, to_yaml
 from dragon_exp.runs.job import Result
 from dragon_exp.runs.rows import read_rows
-from dragon_exp.workflows.cluster import Launcher, find_launcher
-from dragon_exp.workflows.launch import launch
 
 EXAMPLES = [
     "",

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dragon_exp.runs.settings import Settings, differing
-from dragon_exp.runs.survey import Surveyed
+from dragon_exp.compare.settings import Settings, differing
+from dragon_exp.runs.scan import Surveyed
 
 Entry = dict[str, Any]
 FOLDED = (

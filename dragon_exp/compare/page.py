@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from html import escape
 
-from dragon_exp.runs.charts import Series, draw, read_curves
-from dragon_exp.runs.comparison import Comparison
-from dragon_exp.runs.tables import Column, group_columns, one_line, run_columns
+from dragon_exp.compare.charts import Series, draw, read_curves
+from dragon_exp.compare.comparison import Comparison
+from dragon_exp.compare.tables import Column, group_columns, one_line, run_columns
 
 _COLOURS = [
     *("#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7"),

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from dragon_exp.config.fields import keys_of
-from dragon_exp.config.optim import GroupConfig
 from dragon_exp.config.parse import to_dict
 from dragon_exp.config.tags import result_keys
-from dragon_exp.runs.survey import Surveyed
+from dragon_exp.optim.config import GroupConfig
+from dragon_exp.runs.scan import Surveyed
 
 FINGERPRINT = "data.fingerprint"
 _ORDER = "the order of groups"

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from rich.cells import cell_len
 
-from dragon_exp.runs.comparison import Entry
+from dragon_exp.compare.comparison import Entry
 from dragon_exp.runs.console import printable
 
 _FORMULA = ("=", "+", "-", "@", "\t", "\r", "\n")

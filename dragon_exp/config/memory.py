@@ -2,14 +2,14 @@
 
 from typing import TYPE_CHECKING
 
-from dragon_exp.config import parallel as kinds
-from dragon_exp.config.model import DragonConfig, SizedModel, TextConfig
-from dragon_exp.config.optim import AdamWConfig, MuonConfig
+from dragon_exp.data.config import DragonConfig, SizedModel, TextConfig
 from dragon_exp.errors import UsageError
+from dragon_exp.optim.config import AdamWConfig, MuonConfig
+from dragon_exp.parallel import config as kinds
 
 if TYPE_CHECKING:
-    from dragon_exp.config.layout import Layout
     from dragon_exp.config.schema import Config
+    from dragon_exp.parallel.layout import Layout
 
 
 def offloadable(parallel: kinds.ParallelConfig) -> list[str]:

@@ -16,10 +16,10 @@ from functools import cache
 from typing import Any, Literal
 
 from dragon_exp.config.fields import Custom, Key, Node, keys_of
-from dragon_exp.config.optim import GroupConfig
-from dragon_exp.config.quant import QuantConfig
 from dragon_exp.config.schema import CHOICES, Config
 from dragon_exp.errors import UsageError, suggest
+from dragon_exp.models.dragon.lowbit.config import QuantConfig
+from dragon_exp.optim.config import GroupConfig
 
 _LIMITS = {
     "least": ("at least", operator.ge),

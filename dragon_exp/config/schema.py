@@ -3,12 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from dragon_exp.config import distill, gdpo, model, neurons, optim, parallel, run, stream
+from dragon_exp.config import sections as run
 from dragon_exp.config.fields import Custom, Node, result
-from dragon_exp.config.model import DataConfig, DragonConfig, LmConfig, TextConfig
-from dragon_exp.config.optim import GroupConfig, OptimizerConfig, ScheduleConfig
-from dragon_exp.config.parallel import MemoryConfig, ParallelConfig
-from dragon_exp.config.run import CheckpointConfig, RunConfig, TrainerConfig, WandbConfig
+from dragon_exp.config.sections import CheckpointConfig, RunConfig, TrainerConfig, WandbConfig
+from dragon_exp.data import config as model
+from dragon_exp.data.config import DataConfig, DragonConfig, LmConfig, TextConfig
+from dragon_exp.optim import config as optim
+from dragon_exp.optim.config import GroupConfig, OptimizerConfig, ScheduleConfig
+from dragon_exp.parallel import config as parallel
+from dragon_exp.parallel.config import MemoryConfig, ParallelConfig
+from dragon_exp.tasks.distill import config as distill
+from dragon_exp.tasks.gdpo import config as gdpo
+from dragon_exp.tasks.lm import config as neurons
+from dragon_exp.tasks.stream import config as stream
 
 
 def _by_name(classes: Sequence[type[Node]]) -> dict[str, type[Node]]:

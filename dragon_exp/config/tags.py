@@ -6,8 +6,8 @@ from typing import Any
 
 from dragon_exp.config.fields import Custom, Node, keys_of
 from dragon_exp.config.parse import to_dict
-from dragon_exp.config.run import EarlyStoppingConfig
 from dragon_exp.config.schema import Config
+from dragon_exp.config.sections import EarlyStoppingConfig
 
 
 def result_keys(config: Config) -> dict[str, Any]:

@@ -4,22 +4,22 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from dragon_exp.config.distill import DistillConfig, ImagesConfig
-from dragon_exp.config.gdpo import ExamplesConfig
 from dragon_exp.config.instantiate import instantiate
-from dragon_exp.config.model import CustomData, TextConfig
 from dragon_exp.config.schema import Config
-from dragon_exp.config.stream import stream_of
+from dragon_exp.data.config import CustomData, TextConfig
 from dragon_exp.data.contracts import Dataset
-from dragon_exp.data.examples import ExampleDataset
-from dragon_exp.data.images import ImageDataset, summarize_images
 from dragon_exp.data.mapped import MappedDataset
-from dragon_exp.data.prompted import prompted_dataset
+from dragon_exp.data.reading.tokenizers import tokenizer_for
 from dragon_exp.data.text import TextDataset
-from dragon_exp.data.tokenizers import tokenizer_for
 from dragon_exp.errors import UsageError
 from dragon_exp.runs.stored import Stored
 from dragon_exp.seeds import seed_generators
+from dragon_exp.tasks.distill.config import DistillConfig, ImagesConfig
+from dragon_exp.tasks.distill.dataset import ImageDataset, summarize_images
+from dragon_exp.tasks.gdpo.config import ExamplesConfig
+from dragon_exp.tasks.gdpo.dataset import prompted_dataset
+from dragon_exp.tasks.gdpo.examples import ExampleDataset
+from dragon_exp.tasks.stream.config import stream_of
 
 
 def build_dataset(config: Config, source: Stored | None = None) -> Dataset:

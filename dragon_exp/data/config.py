@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from dragon_exp.config.fields import Custom, Node, execution, result
-from dragon_exp.config.quant import QuantConfig
+from dragon_exp.models.dragon.lowbit.config import QuantConfig
 
 
 @dataclass

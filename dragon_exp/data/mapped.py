@@ -7,7 +7,7 @@ import torch
 from lightning_utilities import apply_to_collection
 from torch.utils.data import default_collate
 
-from dragon_exp.config.model import CustomData
+from dragon_exp.data.config import CustomData
 from dragon_exp.data.order import locate
 from dragon_exp.errors import UsageError
 from dragon_exp.seeds import derive_seed, seed_generators

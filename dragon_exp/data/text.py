@@ -8,16 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dragon_exp.config.model import TextConfig
-from dragon_exp.config.stream import VAL_STRETCH, StreamConfig
+from dragon_exp.data.config import TextConfig
 from dragon_exp.data.contracts import IGNORE
-from dragon_exp.data.corpus import Corpus, open_corpus, open_split
-from dragon_exp.data.documents import kind_of
 from dragon_exp.data.order import locate
-from dragon_exp.data.sources import corpus_files, find_files
-from dragon_exp.data.tokenizers import Tokenizer
+from dragon_exp.data.reading.corpus import Corpus, open_corpus, open_split
+from dragon_exp.data.reading.documents import kind_of
+from dragon_exp.data.reading.sources import corpus_files, find_files
+from dragon_exp.data.reading.tokenizers import Tokenizer
 from dragon_exp.errors import UsageError
 from dragon_exp.seeds import derive_seed
+from dragon_exp.tasks.stream.config import VAL_STRETCH, StreamConfig
 
 
 class HeldOutText:

@@ -1,7 +1,7 @@
 """The arithmetic that a training step needs, and what a GPU can do at most."""
 
 from dragon_exp.config.fields import Node
-from dragon_exp.config.model import DragonConfig, GptConfig
+from dragon_exp.data.config import DragonConfig, GptConfig
 
 # Dense bf16 TFLOP/s by NVIDIA's datasheets. The first name that a device's name contains counts.
 _PEAKS = {

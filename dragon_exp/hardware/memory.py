@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import psutil
 import torch
 
-from dragon_exp.runtime.devices import this_machine, wait_for
+from dragon_exp.hardware.devices import this_machine, wait_for
 
 MIB = 2**20
 

@@ -10,16 +10,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dragon_exp.config.fields import Custom
-from dragon_exp.config.model import TextConfig
+from dragon_exp.data.config import TextConfig
 from dragon_exp.data.contracts import IGNORE
 from dragon_exp.data.text import HeldOutText, windows_at
 from dragon_exp.errors import UsageError
+from dragon_exp.hardware.devices import autocast, to_device
+from dragon_exp.inference.trained import Trained, open_data, open_trained, rows_at_once
 from dragon_exp.models.contracts import Stateful
 from dragon_exp.runs.console import log
 from dragon_exp.runs.stored import Stored
-from dragon_exp.runtime.devices import autocast, to_device
-from dragon_exp.tasks.stream import chunk_of, codec_of, read_in_chunks
-from dragon_exp.workflows.trained import Trained, open_data, open_trained, rows_at_once
+from dragon_exp.tasks.stream.task import chunk_of, codec_of, read_in_chunks
 
 WINDOWS = 16
 

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
+from dragon_exp.checkpoint.tensors import read_weights, save_tensors
 from dragon_exp.config.parse import to_dict
 from dragon_exp.errors import UsageError
-from dragon_exp.models.bdh import to_state_dict
-from dragon_exp.models.packing import formats_of, pack_weights
-from dragon_exp.parallel.storage import read_weights, save_tensors
+from dragon_exp.models.dragon.bdh import to_state_dict
+from dragon_exp.models.dragon.lowbit.packing import formats_of, pack_weights
 from dragon_exp.runs.files import replacing, system_reason
 from dragon_exp.runs.stored import EXPORT_FORMAT, EXPORT_KEY, Stored
 

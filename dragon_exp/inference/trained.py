@@ -9,36 +9,36 @@ import psutil
 import torch
 from torch import nn
 
-from dragon_exp.config.checks import check_data
+from dragon_exp.checkpoint.tensors import read_weights
 from dragon_exp.config.compose import key_of
-from dragon_exp.config.distill import ImagesConfig
-from dragon_exp.config.gdpo import ExamplesConfig, PromptsConfig
-from dragon_exp.config.generation import check_generation
 from dragon_exp.config.instantiate import custom_nodes, require_trust
 from dragon_exp.config.memory import tunes
-from dragon_exp.config.model import DragonConfig, TextConfig
 from dragon_exp.config.schema import Config
-from dragon_exp.config.stream import stream_of
 from dragon_exp.data.build import build_dataset
-from dragon_exp.data.corpus import open_corpus
-from dragon_exp.data.downloads import refuse_downloads
-from dragon_exp.data.sources import find_files
+from dragon_exp.data.config import DragonConfig, TextConfig
+from dragon_exp.data.reading.corpus import open_corpus
+from dragon_exp.data.reading.downloads import refuse_downloads
+from dragon_exp.data.reading.sources import find_files
+from dragon_exp.data.reading.tokenizers import Tokenizer, restore_tokenizer
 from dragon_exp.data.text import HeldOutText, require_targets
-from dragon_exp.data.tokenizers import Tokenizer, restore_tokenizer
 from dragon_exp.errors import UsageError
+from dragon_exp.hardware.devices import this_machine, to_device
+from dragon_exp.inference.limits import check_generation
+from dragon_exp.launch.check_config import check_data
+from dragon_exp.launch.stored_config import for_evaluation
 from dragon_exp.models.build import construct, load_weights
 from dragon_exp.models.contracts import Stateful
-from dragon_exp.parallel.storage import read_weights
 from dragon_exp.runs.console import log
 from dragon_exp.runs.stored import Stored
-from dragon_exp.runtime.devices import this_machine, to_device
-from dragon_exp.runtime.generation import Sampling, continue_text
-from dragon_exp.runtime.step import Sums, add_up
 from dragon_exp.seeds import derive_seed, restoring_generators, seed_generators
-from dragon_exp.tasks.batches import Batches, validation_metrics
-from dragon_exp.tasks.build import build_task
-from dragon_exp.tasks.objective import Objective
-from dragon_exp.workflows.stored_config import for_evaluation
+from dragon_exp.step.batches import Batches, validation_metrics
+from dragon_exp.step.build_task import build_task
+from dragon_exp.step.gradients import Sums, add_up
+from dragon_exp.step.objective import Objective
+from dragon_exp.tasks.distill.config import ImagesConfig
+from dragon_exp.tasks.gdpo.config import ExamplesConfig, PromptsConfig
+from dragon_exp.tasks.lm.generation import Sampling, continue_text
+from dragon_exp.tasks.stream.config import stream_of
 
 
 @dataclass(frozen=True)

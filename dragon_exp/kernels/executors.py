@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from dragon_exp.errors import UsageError
-from dragon_exp.kernels import chunks, layer, reference, residual, toolchain
+from dragon_exp.kernels import chunks, layer, reference, residual
+from dragon_exp.kernels.triton import toolchain
 
 
 class Executor(NamedTuple):

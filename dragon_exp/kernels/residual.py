@@ -8,14 +8,16 @@ from torch import Tensor
 
 @torch.library.custom_op("dragon_exp::residual", mutates_args=())
 def residual(v: Tensor, out: Tensor) -> Tensor:
-    from dragon_exp.kernels import triton_steps  # Triton is absent from CPU installs
+    from dragon_exp.kernels.triton import (
+        steps as triton_steps,  # Triton is absent from CPU installs
+    )
 
     return triton_steps.residual(v, out)
 
 
 @torch.library.custom_op("dragon_exp::residual_backward", mutates_args=())
 def residual_backward(d_after: Tensor, v: Tensor, out: Tensor) -> list[Tensor]:
-    from dragon_exp.kernels import triton_steps
+    from dragon_exp.kernels.triton import steps as triton_steps
 
     return triton_steps.residual_backward(d_after, v, out)
 

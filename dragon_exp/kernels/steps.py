@@ -97,6 +97,8 @@ class Steps(Protocol):
 def get_steps(fused: bool) -> Steps:
     if not fused:
         return torch_steps
-    from dragon_exp.kernels import triton_steps  # Triton is absent from CPU installs
+    from dragon_exp.kernels.triton import (
+        steps as triton_steps,  # Triton is absent from CPU installs
+    )
 
     return triton_steps

@@ -6,16 +6,22 @@ import sys
 from dataclasses import is_dataclass
 from pathlib import Path
 
-from dragon_exp.config import distill, gdpo, neurons, quant, residual, stream, wandb
-from dragon_exp.config import parallel as kinds
 from dragon_exp.config.fields import Custom, keys_of
 from dragon_exp.config.instantiate import custom_nodes
-from dragon_exp.config.layout import Machine, resolve_layout
-from dragon_exp.config.model import DragonConfig, GptConfig, SizedModel, TextConfig
-from dragon_exp.config.optim import MuonConfig, NoamConfig
-from dragon_exp.config.run import EarlyStoppingConfig
 from dragon_exp.config.schema import Config
+from dragon_exp.config.sections import EarlyStoppingConfig
+from dragon_exp.data.config import DragonConfig, GptConfig, SizedModel, TextConfig
 from dragon_exp.errors import UsageError
+from dragon_exp.models.dragon import config as residual
+from dragon_exp.models.dragon.lowbit import config as quant
+from dragon_exp.optim.config import MuonConfig, NoamConfig
+from dragon_exp.parallel import config as kinds
+from dragon_exp.parallel.layout import Machine, resolve_layout
+from dragon_exp.tasks.distill import config as distill
+from dragon_exp.tasks.gdpo import config as gdpo
+from dragon_exp.tasks.lm import config as neurons
+from dragon_exp.tasks.stream import config as stream
+from dragon_exp.train.loggers import config as wandb
 
 MOST_STEP_TOKENS = 2**30  # their ids alone take 8 GiB
 MOST_NAME_BYTES = 255  # on ext4, XFS, APFS and most other file systems

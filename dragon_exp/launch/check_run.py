@@ -2,29 +2,29 @@
 
 from torch import nn
 
-from dragon_exp.callbacks.artifacts import check_artifacts
-from dragon_exp.callbacks.build import build_logger, sample_configs
-from dragon_exp.config.layout import Layout
-from dragon_exp.config.model import DragonConfig
+from dragon_exp.checkpoint.tensors import read_weights
 from dragon_exp.config.schema import Config
 from dragon_exp.config.tags import differences, result_keys
+from dragon_exp.data.config import DragonConfig
 from dragon_exp.data.contracts import Dataset
-from dragon_exp.data.images import ImageDataset
-from dragon_exp.data.sources import cache_folder
+from dragon_exp.data.reading.sources import cache_folder
 from dragon_exp.errors import UsageError
-from dragon_exp.models import bdh
+from dragon_exp.launch.compose_config import find_source
 from dragon_exp.models.build import check_weights, outline
+from dragon_exp.models.dragon import bdh
 from dragon_exp.optim.build import build_optimizer, muon_matrices
 from dragon_exp.optim.groups import Groups
 from dragon_exp.parallel.build import check_installed, check_support
-from dragon_exp.parallel.storage import read_weights
+from dragon_exp.parallel.layout import Layout
 from dragon_exp.runs.checkpoints import Checkpoint, newest_whole
 from dragon_exp.runs.console import log
 from dragon_exp.runs.folder import RunFolder
 from dragon_exp.runs.stored import Stored
-from dragon_exp.tasks.build import build_task
-from dragon_exp.tasks.stream import check_stream
-from dragon_exp.workflows.configure import find_source
+from dragon_exp.step.build_task import build_task
+from dragon_exp.tasks.distill.artifacts import check_artifacts
+from dragon_exp.tasks.distill.dataset import ImageDataset
+from dragon_exp.tasks.stream.task import check_stream
+from dragon_exp.train.callbacks.build import build_logger, sample_configs
 
 
 def check_mode(config: Config, folder: RunFolder, stored: Config | None) -> None:

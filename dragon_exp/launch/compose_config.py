@@ -8,18 +8,18 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from dragon_exp.config.checks import check
 from dragon_exp.config.compose import Sources, compose_groups, escaped, resolve
-from dragon_exp.config.gdpo import PromptsConfig
 from dragon_exp.config.instantiate import custom_nodes, require_trust
-from dragon_exp.config.model import DragonConfig, TextConfig
 from dragon_exp.config.parse import parse, to_dict
 from dragon_exp.config.paths import user_path
 from dragon_exp.config.schema import Config
+from dragon_exp.data.config import DragonConfig, TextConfig
 from dragon_exp.errors import UsageError
+from dragon_exp.launch.check_config import check
 from dragon_exp.runs.checkpoints import newest_whole
 from dragon_exp.runs.folder import RunFolder, agent_run
 from dragon_exp.runs.stored import Stored, find_stored, is_torch_file
+from dragon_exp.tasks.gdpo.config import PromptsConfig
 
 DEFAULT_PRESETS = ("dragon_tiny", "dragon_vision")  # the second is task=distill's
 
@@ -56,7 +56,7 @@ def configure(
     config, choices = compose_groups(overrides, sources)
     typed = parse(resolve(config))
     if sources.stored is not None:
-        from dragon_exp.data.downloads import refuse_downloads  # imports NumPy
+        from dragon_exp.data.reading.downloads import refuse_downloads  # imports NumPy
 
         for _, node in custom_nodes(typed):
             require_trust(node, "this run", trust_code)
@@ -105,7 +105,7 @@ def find_source(config: Config) -> Stored:
             return find_stored(config.run.init_from)
         except UsageError as error:
             raise UsageError(f"run.init_from: {error}") from None
-    from dragon_exp.models import bdh
+    from dragon_exp.models.dragon import bdh
 
     weights = bdh.read_state_dict(path)
     described = Config(model=DragonConfig(**bdh.sizes(weights), dropout=bdh.DROPOUT))

@@ -28,9 +28,9 @@ from dragon_exp.config.memory import advice
 from dragon_exp.errors import RunError, UsageError
 from dragon_exp.runs.files import write_text
 from dragon_exp.runs.job import Job
-from dragon_exp.runtime.signals import Signals
+from dragon_exp.signals import Signals
 
-PRELOAD = ["dragon_exp.workflows.preload", "dragon_exp.fit", "torch._dynamo"]
+PRELOAD = ["dragon_exp.launch.preload", "dragon_exp.train.fit", "torch._dynamo"]
 _GRACE_SECONDS = 5  # for rank 0 to tell W&B of another rank's failure
 
 
@@ -147,8 +147,8 @@ def _rank_main(
         try:
             import torch
 
-            from dragon_exp.fit import fit
             from dragon_exp.parallel.ranks import Ranks
+            from dragon_exp.train.fit import fit
 
             if "OMP_NUM_THREADS" not in slot.env:
                 sharers = job.layout.devices * slot.among

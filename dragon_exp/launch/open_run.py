@@ -7,11 +7,13 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from dragon_exp.config.distill import ImagesConfig
-from dragon_exp.config.layout import Layout, Machine, resolve_layout
 from dragon_exp.config.schema import Config
 from dragon_exp.data.build import build_dataset, summarize_data
 from dragon_exp.errors import UsageError
+from dragon_exp.launch.check_run import check_launch, check_mode, find_start, has_other_data
+from dragon_exp.launch.resolve_config import check_continuation, pin
+from dragon_exp.launch.spec import describe
+from dragon_exp.parallel.layout import Layout, Machine, resolve_layout
 from dragon_exp.runs.checkpoints import Checkpoint, has_saved, list_checkpoints, tidy
 from dragon_exp.runs.console import log, logging_to
 from dragon_exp.runs.files import point, system_reason
@@ -19,9 +21,7 @@ from dragon_exp.runs.folder import RunFolder
 from dragon_exp.runs.job import Job
 from dragon_exp.runs.rows import keep_rows
 from dragon_exp.seeds import restoring_generators
-from dragon_exp.workflows.pin import check_continuation, pin
-from dragon_exp.workflows.preflight import check_launch, check_mode, find_start, has_other_data
-from dragon_exp.workflows.spec import describe
+from dragon_exp.tasks.distill.config import ImagesConfig
 
 
 @contextmanager

@@ -4,10 +4,10 @@ from typing import Any
 
 from dragon_exp.config.schema import Config
 from dragon_exp.data.build import build_dataset, describe_data, summarize_data
-from dragon_exp.data.images import ImageDataset
 from dragon_exp.data.text import TextDataset
-from dragon_exp.runtime.devices import this_machine
-from dragon_exp.workflows.configure import find_source
+from dragon_exp.hardware.devices import this_machine
+from dragon_exp.launch.compose_config import find_source
+from dragon_exp.tasks.distill.dataset import ImageDataset
 
 
 def prepare(config: Config) -> dict[str, Any]:

@@ -3,17 +3,17 @@
 import copy
 from collections.abc import Container
 
-from dragon_exp.config.distill import DistillConfig, local_teacher
-from dragon_exp.config.gdpo import PromptsConfig
-from dragon_exp.config.model import SizedModel, TextConfig
-from dragon_exp.config.optim import NoamConfig, ScheduleConfig
 from dragon_exp.config.paths import user_path
-from dragon_exp.config.run import WandbConfig
 from dragon_exp.config.schema import Config
+from dragon_exp.config.sections import WandbConfig
 from dragon_exp.config.tags import differences, result_keys
+from dragon_exp.data.config import SizedModel, TextConfig
 from dragon_exp.errors import UsageError
+from dragon_exp.optim.config import NoamConfig, ScheduleConfig
 from dragon_exp.runs.console import log
 from dragon_exp.runs.folder import RunFolder
+from dragon_exp.tasks.distill.config import DistillConfig, local_teacher
+from dragon_exp.tasks.gdpo.config import PromptsConfig
 
 
 def pin(config: Config, folder: RunFolder, stored: Config | None) -> Config:
@@ -36,7 +36,7 @@ def pin(config: Config, folder: RunFolder, stored: Config | None) -> Config:
         if group.schedule is not None:
             _pin_schedule(group.schedule, config.schedule.total_steps, config)
     if isinstance(config.task, DistillConfig):
-        from dragon_exp.data.images import size_student  # imports torch
+        from dragon_exp.tasks.distill.dataset import size_student  # imports torch
 
         size_student(config)
     return config

@@ -5,16 +5,16 @@ import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 
-from dragon_exp.config.layout import resolve_layout
 from dragon_exp.config.schema import Config
 from dragon_exp.config.tags import data_keys, result_keys
 from dragon_exp.errors import RunError, UsageError
+from dragon_exp.launch import local_ranks as processes
+from dragon_exp.launch.cluster import Launcher, find_launcher, follow_parent
+from dragon_exp.parallel.layout import resolve_layout
 from dragon_exp.runs.console import log, logging_to
 from dragon_exp.runs.folder import RunFolder
 from dragon_exp.runs.job import Job, Result
-from dragon_exp.runtime.signals import Signals
-from dragon_exp.workflows import processes
-from dragon_exp.workflows.cluster import Launcher, find_launcher, follow_parent
+from dragon_exp.signals import Signals
 
 
 def launch(config: Config, signals: Signals | None = None) -> Result:
@@ -31,10 +31,10 @@ def launch(config: Config, signals: Signals | None = None) -> Result:
     if config.parallel.name != "single":
         processes.start_server()
     # These import torch, which takes seconds.
-    from dragon_exp.fit import fit
+    from dragon_exp.hardware.devices import this_machine
+    from dragon_exp.launch.open_run import opened_run
     from dragon_exp.parallel.ranks import Ranks
-    from dragon_exp.runtime.devices import this_machine
-    from dragon_exp.workflows.opening import opened_run
+    from dragon_exp.train.fit import fit
 
     with _folder(config) as folder, opened_run(config, folder, this_machine(), started) as job:
         if job:
@@ -57,10 +57,10 @@ def _as_launched_rank(
     """Rank 0 names the run, checks it and holds its folder; the others take its word."""
     if "TORCHELASTIC_RUN_ID" in os.environ:
         follow_parent()
-    from dragon_exp.fit import fit
-    from dragon_exp.runtime.devices import this_machine
-    from dragon_exp.workflows import rendezvous
-    from dragon_exp.workflows.opening import opened_run
+    from dragon_exp.hardware.devices import this_machine
+    from dragon_exp.launch import rendezvous
+    from dragon_exp.launch.open_run import opened_run
+    from dragon_exp.train.fit import fit
 
     machine = this_machine(launcher.per_node)
     layout = resolve_layout(config, machine)

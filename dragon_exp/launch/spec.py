@@ -10,21 +10,21 @@ from typing import Any
 import torch
 from torch import nn
 
-from dragon_exp.callbacks.build import users_callbacks
-from dragon_exp.config.layout import Layout
-from dragon_exp.config.model import DragonConfig
 from dragon_exp.config.parse import to_dict
 from dragon_exp.config.schema import Config
 from dragon_exp.data.build import describe_data
+from dragon_exp.data.config import DragonConfig
 from dragon_exp.data.contracts import Dataset
+from dragon_exp.hardware.devices import device_name
 from dragon_exp.kernels.executors import choose_executor
 from dragon_exp.models.contracts import Stateful
+from dragon_exp.models.dragon.lowbit.spec import lowbit_spec
 from dragon_exp.optim.build import muon_matrices
 from dragon_exp.optim.groups import Groups
-from dragon_exp.runtime.devices import device_name
-from dragon_exp.tasks.capture import uses_program
-from dragon_exp.tasks.stepping import is_deterministic
-from dragon_exp.workflows.lowbit import lowbit_spec
+from dragon_exp.parallel.layout import Layout
+from dragon_exp.step.capture import uses_program
+from dragon_exp.step.stepper import is_deterministic
+from dragon_exp.train.callbacks.build import users_callbacks
 
 _PACKAGES = ("dragon-exp", "torch", "lightning", "hydra-core", "deepspeed", "triton", "wandb")
 

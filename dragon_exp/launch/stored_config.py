@@ -12,7 +12,6 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from dragon_exp.config.checks import check
 from dragon_exp.config.compose import (
     Sources,
     compose_groups,
@@ -24,11 +23,12 @@ from dragon_exp.config.compose import (
 )
 from dragon_exp.config.hydra_errors import explained
 from dragon_exp.config.parse import parse, to_dict
-from dragon_exp.config.run import RunConfig
 from dragon_exp.config.schema import Config
+from dragon_exp.config.sections import RunConfig
 from dragon_exp.config.tags import flattened
 from dragon_exp.config.yaml_files import read_yaml
 from dragon_exp.errors import UsageError
+from dragon_exp.launch.check_config import check
 from dragon_exp.runs.console import log
 from dragon_exp.runs.folder import RunFolder
 

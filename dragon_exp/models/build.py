@@ -10,16 +10,16 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from dragon_exp.config.distill import VisionConfig
 from dragon_exp.config.fields import Custom, Node, keys_of
 from dragon_exp.config.instantiate import instantiate
-from dragon_exp.config.model import DragonConfig
+from dragon_exp.data.config import DragonConfig
 from dragon_exp.errors import UsageError
-from dragon_exp.models.block_attention import build_dragon
 from dragon_exp.models.contracts import Initialized
+from dragon_exp.models.dragon.block_attention import build_dragon
 from dragon_exp.models.gpt import GPT
-from dragon_exp.models.vision import DragonVision
 from dragon_exp.seeds import derive_seed, seed_generators
+from dragon_exp.tasks.distill.config import VisionConfig
+from dragon_exp.tasks.distill.model import DragonVision
 
 Values = Callable[[str], Tensor]  # a whole parameter on the CPU, by its name
 

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from dragon_exp.config import optim as kinds
 from dragon_exp.config.instantiate import instantiate
 from dragon_exp.config.schema import Config
 from dragon_exp.errors import UsageError
 from dragon_exp.models.contracts import Hidden
+from dragon_exp.optim import config as kinds
 from dragon_exp.optim import schedules
 from dragon_exp.optim.groups import Groups, select
 from dragon_exp.optim.optimizers import SGD, AdamW, Muon, Shards

@@ -2,7 +2,7 @@
 
 import math
 
-from dragon_exp.config import optim as kinds
+from dragon_exp.optim import config as kinds
 
 
 def lr_factor(schedule: kinds.ScheduleConfig, step: int) -> float:

@@ -11,7 +11,6 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import ParallelStrategy
 from torch import Tensor, nn
 
-from dragon_exp.config.layout import Layout
 from dragon_exp.config.memory import offloaded
 from dragon_exp.config.schema import Config
 from dragon_exp.lightning_internals import sync_tensor
@@ -20,12 +19,13 @@ from dragon_exp.models.build import Values
 from dragon_exp.optim.build import build_optimizer, muon_matrices
 from dragon_exp.optim.groups import Groups
 from dragon_exp.optim.optimizers import local
+from dragon_exp.parallel.layout import Layout
 from dragon_exp.parallel.ranks import Ranks
-from dragon_exp.runtime.offload import activations_on_host
-from dragon_exp.runtime.stages import recompute
-from dragon_exp.runtime.step import MicroBatch, Sums, add_up
-from dragon_exp.tasks.module import Experiment
-from dragon_exp.tasks.objective import Errand, Objective
+from dragon_exp.step.gradients import MicroBatch, Sums, add_up
+from dragon_exp.step.objective import Errand, Objective
+from dragon_exp.step.offload import activations_on_host
+from dragon_exp.step.recompute import recompute
+from dragon_exp.train.module import Experiment
 
 T = TypeVar("T")
 

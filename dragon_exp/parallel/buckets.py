@@ -12,9 +12,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from dragon_exp.config.parallel import DdpConfig
 from dragon_exp.errors import RunError
 from dragon_exp.optim.lists import by_kind
+from dragon_exp.parallel.config import DdpConfig
 
 
 class GradientBuckets:

@@ -4,20 +4,20 @@ import importlib.util
 
 from torch import nn
 
-from dragon_exp.config import parallel as kinds
-from dragon_exp.config.layout import Layout, check_split
 from dragon_exp.config.schema import Config
 from dragon_exp.errors import UsageError
 from dragon_exp.models.contracts import Splittable, Staged, Summarizing
+from dragon_exp.parallel import config as kinds
 from dragon_exp.parallel.base import Strategy
 from dragon_exp.parallel.ddp import DdpStrategy
-from dragon_exp.parallel.deepspeed_pipeline import DeepSpeedPipelineStrategy
-from dragon_exp.parallel.deepspeed_zero import ZeroStrategy
+from dragon_exp.parallel.deepspeed.pipeline import DeepSpeedPipelineStrategy
+from dragon_exp.parallel.deepspeed.zero import ZeroStrategy
 from dragon_exp.parallel.fsdp import FsdpStrategy
+from dragon_exp.parallel.layout import Layout, check_split
+from dragon_exp.parallel.pipeline.torch_engine import TorchPipelineStrategy
 from dragon_exp.parallel.ranks import Ranks
 from dragon_exp.parallel.tensor import TensorDdpStrategy, TensorFsdpStrategy, TensorStrategy
-from dragon_exp.parallel.torch_pipeline import TorchPipelineStrategy
-from dragon_exp.tasks.contracts import PipelineTask, Task
+from dragon_exp.step.contracts import PipelineTask, Task
 
 _STRATEGIES: dict[str, type[Strategy]] = {
     "single": Strategy,

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from dragon_exp.config.fields import Custom
-from dragon_exp.config.parallel import DdpConfig
 from dragon_exp.parallel.base import Strategy
 from dragon_exp.parallel.buckets import GradientBuckets
-from dragon_exp.runtime.step import MicroBatch, Sums
-from dragon_exp.tasks.capture import uses_program
+from dragon_exp.parallel.config import DdpConfig
+from dragon_exp.step.capture import uses_program
+from dragon_exp.step.gradients import MicroBatch, Sums
 
 
 class DdpStrategy(Strategy):

@@ -24,13 +24,13 @@ from torch.distributed.fsdp import (
 )
 from torch.distributed.tensor import DTensor, Shard
 
-from dragon_exp.config.parallel import FsdpConfig
+from dragon_exp.hardware.devices import DTYPES
 from dragon_exp.models.contracts import Staged
 from dragon_exp.optim.optimizers import local
 from dragon_exp.parallel.base import Strategy
 from dragon_exp.parallel.collectives import Collectives
-from dragon_exp.runtime.devices import DTYPES
-from dragon_exp.runtime.step import MicroBatch, Sums
+from dragon_exp.parallel.config import FsdpConfig
+from dragon_exp.step.gradients import MicroBatch, Sums
 
 
 class FsdpStrategy(Strategy):

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from dragon_exp.config import parallel as kinds
 from dragon_exp.config.memory import check_offload
-from dragon_exp.config.model import DragonConfig, SizedModel, TextConfig
 from dragon_exp.config.schema import Config
+from dragon_exp.data.config import DragonConfig, SizedModel, TextConfig
 from dragon_exp.errors import UsageError
+from dragon_exp.parallel import config as kinds
 
 
 @dataclass(frozen=True)

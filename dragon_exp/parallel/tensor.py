@@ -8,14 +8,14 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from dragon_exp.config.parallel import TensorConfig
 from dragon_exp.models.contracts import Share, Splittable
 from dragon_exp.optim.optimizers import local
 from dragon_exp.parallel.base import Strategy
 from dragon_exp.parallel.collectives import Collectives, paired
+from dragon_exp.parallel.config import TensorConfig
 from dragon_exp.parallel.ddp import DdpStrategy
 from dragon_exp.parallel.fsdp import FsdpStrategy
-from dragon_exp.runtime.step import MicroBatch, Sums
+from dragon_exp.step.gradients import MicroBatch, Sums
 
 
 class TensorStrategy(Strategy):

@@ -12,18 +12,18 @@ import torch
 from torch import Tensor
 
 from dragon_exp.config.compose import Sources, compose_groups, key_of, resolve
-from dragon_exp.config.layout import Layout, Machine, fewest_ranks, resolve_layout
-from dragon_exp.config.model import TextConfig
 from dragon_exp.config.parse import parse
 from dragon_exp.config.schema import Config
-from dragon_exp.config.stream import stream_of
 from dragon_exp.data.build import build_dataset
+from dragon_exp.data.config import TextConfig
 from dragon_exp.data.contracts import Dataset
-from dragon_exp.data.images import ImageDataset
 from dragon_exp.errors import UsageError
+from dragon_exp.hardware.devices import this_machine
+from dragon_exp.launch.compose_config import checked, configure, find_source
+from dragon_exp.parallel.layout import Layout, Machine, fewest_ranks, resolve_layout
 from dragon_exp.runs.console import silenced
-from dragon_exp.runtime.devices import this_machine
-from dragon_exp.workflows.configure import checked, configure, find_source
+from dragon_exp.tasks.distill.dataset import ImageDataset
+from dragon_exp.tasks.stream.config import stream_of
 
 MOST_RANKS, MOST_TOKENS = 2**16, 2**22
 

@@ -7,19 +7,19 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from dragon_exp.callbacks.build import users_callbacks
-from dragon_exp.config.checks import check
-from dragon_exp.config.layout import Layout, Machine, resolve_layout
 from dragon_exp.config.memory import micro_batch_sizes, offloadable, offloaded
-from dragon_exp.config.model import DragonConfig
 from dragon_exp.config.schema import Config
+from dragon_exp.data.config import DragonConfig
 from dragon_exp.errors import UsageError
-from dragon_exp.parallel.autotune import HEADROOM
-from dragon_exp.runtime.ledger import CUBLAS_WORKSPACE, KINDS
-from dragon_exp.runtime.phantom import UntraceableError, phantom
-from dragon_exp.tasks.capture import uses_program
-from dragon_exp.workflows.plan_trace import Tracer, Usage
-from dragon_exp.workflows.preflight import check_training
+from dragon_exp.launch.check_config import check
+from dragon_exp.launch.check_run import check_training
+from dragon_exp.parallel.layout import Layout, Machine, resolve_layout
+from dragon_exp.step.capture import uses_program
+from dragon_exp.tracing.fake_tensors import UntraceableError, phantom
+from dragon_exp.tracing.memory_tracker import CUBLAS_WORKSPACE, KINDS
+from dragon_exp.tracing.tracer import Tracer, Usage
+from dragon_exp.train.autotune import HEADROOM
+from dragon_exp.train.callbacks.build import users_callbacks
 
 Changes = dict[str, Any]  # values by their keys
 

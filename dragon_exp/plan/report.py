@@ -9,28 +9,28 @@ import numpy as np
 import torch
 from torch import nn
 
-from dragon_exp.config.distill import DistillConfig
-from dragon_exp.config.layout import Layout, resolve_layout
 from dragon_exp.config.memory import offloaded, tunes
-from dragon_exp.config.model import DragonConfig, TextConfig
-from dragon_exp.config.parallel import ZeroConfig
 from dragon_exp.config.schema import Config
+from dragon_exp.data.config import DragonConfig, TextConfig
+from dragon_exp.hardware.flops import flops_per_token
 from dragon_exp.kernels.executors import choose_executor
+from dragon_exp.launch.resolve_config import pin
+from dragon_exp.launch.spec import state_layout
 from dragon_exp.models.contracts import Staged, Stateful
+from dragon_exp.models.dragon.lowbit.spec import describe_lowbit
 from dragon_exp.optim.build import settings_at
 from dragon_exp.optim.groups import Groups
-from dragon_exp.parallel.pipeline import cut_stages
-from dragon_exp.parallel.timeline import bubble, timeline
+from dragon_exp.parallel.config import ZeroConfig
+from dragon_exp.parallel.layout import Layout, resolve_layout
+from dragon_exp.parallel.pipeline.base import cut_stages
+from dragon_exp.parallel.pipeline.timeline import bubble, timeline
+from dragon_exp.plan.assumptions import assumptions, blank_dataset, machine_for
+from dragon_exp.plan.budget import Budget, Footprint, outlined
 from dragon_exp.runs.folder import RunFolder
-from dragon_exp.runtime.flops import flops_per_token
-from dragon_exp.runtime.ledger import KINDS
-from dragon_exp.runtime.phantom import UntraceableError, phantom
-from dragon_exp.workflows.lowbit import describe_lowbit
-from dragon_exp.workflows.pin import pin
-from dragon_exp.workflows.plan_budget import Budget, Footprint, outlined
-from dragon_exp.workflows.plan_setting import assumptions, blank_dataset, machine_for
-from dragon_exp.workflows.plan_trace import MESSAGES, PHASES, Tracer, Usage
-from dragon_exp.workflows.spec import state_layout
+from dragon_exp.tasks.distill.config import DistillConfig
+from dragon_exp.tracing.fake_tensors import UntraceableError, phantom
+from dragon_exp.tracing.memory_tracker import KINDS
+from dragon_exp.tracing.tracer import MESSAGES, PHASES, Tracer, Usage
 
 PLAN_FORMAT = 1
 Report = dict[str, Any]

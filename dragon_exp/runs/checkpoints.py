@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from dragon_exp.config.parse import parse
-from dragon_exp.config.run import CheckpointConfig
+from dragon_exp.config.sections import CheckpointConfig
 from dragon_exp.errors import UsageError
 from dragon_exp.runs.console import log
 from dragon_exp.runs.files import point, read_json, sync, write_json

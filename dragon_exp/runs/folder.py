@@ -14,8 +14,8 @@ from omegaconf import OmegaConf
 from dragon_exp.config.compose import escaped, unescaped
 from dragon_exp.config.parse import parse, to_dict
 from dragon_exp.config.paths import user_path
-from dragon_exp.config.run import RunConfig
 from dragon_exp.config.schema import Config
+from dragon_exp.config.sections import RunConfig
 from dragon_exp.config.yaml_files import read_yaml
 from dragon_exp.errors import UsageError
 from dragon_exp.runs import slurm

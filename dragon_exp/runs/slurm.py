@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from dragon_exp.config.paths import user_path
-from dragon_exp.config.run import RunConfig
+from dragon_exp.config.sections import RunConfig
 from dragon_exp.errors import UsageError
 from dragon_exp.runs.files import read_json, write_json
 

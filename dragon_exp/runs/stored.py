@@ -9,8 +9,8 @@ from safetensors import SafetensorError, safe_open
 
 from dragon_exp.config.parse import parse
 from dragon_exp.config.paths import user_path
-from dragon_exp.config.run import RunConfig
 from dragon_exp.config.schema import Config
+from dragon_exp.config.sections import RunConfig
 from dragon_exp.errors import UsageError
 from dragon_exp.runs.checkpoints import MANIFEST, TOKENIZER, Checkpoint, has_saved, newest_whole
 from dragon_exp.runs.folder import RunFolder, check_format

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from dragon_exp.data.contracts import Dataset
 from dragon_exp.kernels.dropout import row_keys
-from dragon_exp.runtime.step import MicroBatch, means
-from dragon_exp.tasks.contracts import Host, Preparing, Task
+from dragon_exp.step.contracts import Host, Preparing, Task
+from dragon_exp.step.gradients import MicroBatch, means
 
 
 class ValidationBatch(NamedTuple):

@@ -5,17 +5,17 @@ from torch import nn
 from dragon_exp.config.fields import Custom
 from dragon_exp.config.instantiate import instantiate
 from dragon_exp.config.schema import Config
-from dragon_exp.config.stream import stream_of
 from dragon_exp.data.contracts import Dataset
-from dragon_exp.data.examples import CompletionDataset, PromptDataset
-from dragon_exp.data.images import ImageDataset
 from dragon_exp.errors import UsageError
+from dragon_exp.step.contracts import Task
 from dragon_exp.tasks.completion import Completing
-from dragon_exp.tasks.contracts import Task
-from dragon_exp.tasks.distill import Distillation
-from dragon_exp.tasks.gdpo import Gdpo
-from dragon_exp.tasks.lm import LanguageModeling
-from dragon_exp.tasks.stream import StreamedLanguageModeling
+from dragon_exp.tasks.distill.dataset import ImageDataset
+from dragon_exp.tasks.distill.task import Distillation
+from dragon_exp.tasks.gdpo.examples import CompletionDataset, PromptDataset
+from dragon_exp.tasks.gdpo.task import Gdpo
+from dragon_exp.tasks.lm.task import LanguageModeling
+from dragon_exp.tasks.stream.config import stream_of
+from dragon_exp.tasks.stream.task import StreamedLanguageModeling
 
 
 def build_task(config: Config, dataset: Dataset) -> Task:

@@ -8,13 +8,13 @@ from lightning.pytorch import Callback
 from torch import Tensor, nn
 
 from dragon_exp.config.instantiate import custom_nodes
-from dragon_exp.config.layout import Layout
 from dragon_exp.config.memory import offloaded
 from dragon_exp.config.schema import Config
 from dragon_exp.errors import UsageError
-from dragon_exp.runtime.graphs import Replayed
-from dragon_exp.runtime.program import TrainingProgram
-from dragon_exp.runtime.step import MicroBatch, Outcome
+from dragon_exp.hardware.graphs import Replayed
+from dragon_exp.parallel.layout import Layout
+from dragon_exp.step.gradients import MicroBatch, Outcome
+from dragon_exp.step.program import TrainingProgram
 
 STEP_HOOKS = ("on_after_backward", "on_before_optimizer_step")
 

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from dragon_exp.config.optim import OptimizerConfig
+from dragon_exp.hardware.devices import widest_float
+from dragon_exp.optim.config import OptimizerConfig
 from dragon_exp.optim.lists import by_kind, spread
-from dragon_exp.runtime.devices import widest_float
 
 
 class MicroBatch(NamedTuple):

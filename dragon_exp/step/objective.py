@@ -6,11 +6,11 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
+from dragon_exp.hardware.devices import autocast
 from dragon_exp.models.contracts import Keyed
-from dragon_exp.runtime.devices import autocast
-from dragon_exp.runtime.stages import run_stages
-from dragon_exp.runtime.step import OWN_COUNT, MicroBatch, Sums
-from dragon_exp.tasks.contracts import Loss, Number, PipelineTask, Task
+from dragon_exp.step.contracts import Loss, Number, PipelineTask, Task
+from dragon_exp.step.gradients import OWN_COUNT, MicroBatch, Sums
+from dragon_exp.step.recompute import run_stages
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_map_only
 
+from dragon_exp.hardware.devices import wait_for
+from dragon_exp.hardware.graphs import Replayed
 from dragon_exp.optim.optimizers import BuiltinOptimizer
-from dragon_exp.runtime.devices import wait_for
-from dragon_exp.runtime.graphs import Replayed
-from dragon_exp.runtime.operators import trace_operators
+from dragon_exp.step.operators import trace_operators
 
 
 class TrainingProgram:

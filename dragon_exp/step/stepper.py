@@ -6,10 +6,10 @@ from functools import partial
 
 from dragon_exp.config.fields import Custom
 from dragon_exp.config.schema import Config
-from dragon_exp.runtime.devices import deterministic_kernels
-from dragon_exp.runtime.step import Engine, LossScale, MicroBatch, Outcome, compute_gradients
-from dragon_exp.tasks.contracts import Committing
-from dragon_exp.tasks.objective import Objective
+from dragon_exp.hardware.devices import deterministic_kernels
+from dragon_exp.step.contracts import Committing
+from dragon_exp.step.gradients import Engine, LossScale, MicroBatch, Outcome, compute_gradients
+from dragon_exp.step.objective import Objective
 
 
 def is_deterministic(config: Config, accelerator: str) -> bool:

@@ -8,20 +8,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dragon_exp.config.bundle import Bundle, BundleStage
 from dragon_exp.config.compose import Sources, escaped, key_of, quote
-from dragon_exp.config.overrides import FOLDER_KEYS, last_of_each
 from dragon_exp.config.paths import user_path
 from dragon_exp.config.schema import Config
 from dragon_exp.config.tags import differences, result_keys
 from dragon_exp.errors import UsageError, suggest
+from dragon_exp.launch.compose_config import about, checked, configure
+from dragon_exp.launch.resolve_config import as_member, pin
 from dragon_exp.runs.console import log
 from dragon_exp.runs.folder import RunFolder
 from dragon_exp.runs.job import Outcome
-from dragon_exp.runtime.signals import Signals
-from dragon_exp.workflows.configure import about, checked, configure
-from dragon_exp.workflows.pin import as_member, pin
-from dragon_exp.workflows.pool import Pool, refuse_launchers
+from dragon_exp.signals import Signals
+from dragon_exp.sweep.axes import FOLDER_KEYS, last_of_each
+from dragon_exp.sweep.bundle_file import Bundle, BundleStage
+from dragon_exp.sweep.local import Pool, refuse_launchers
 
 BUNDLE_FORMAT = 1
 
@@ -101,7 +101,7 @@ def _outside_source(config: Config, folder: RunFolder) -> str | None:
 def _rehearse(bundle: Bundle, configs: dict[str, Config], pool: Pool) -> set[str]:
     """Check every stage, and return those whose stored run had other data."""
     machine = pool.prepare(list(configs.values()))
-    from dragon_exp.workflows.rehearse import Rehearsal, rehearse
+    from dragon_exp.sweep.dry_run import Rehearsal, rehearse
 
     done: dict[str, Rehearsal] = {}
     for stage in bundle.stages:

@@ -8,9 +8,9 @@ from typing import Any
 import yaml
 
 from dragon_exp.config.compose import SWEEPS, key_of
-from dragon_exp.config.overrides import FOLDER_KEYS
 from dragon_exp.config.paths import user_path
 from dragon_exp.errors import UsageError, suggest
+from dragon_exp.sweep.axes import FOLDER_KEYS
 
 FILE_FORMAT = 1
 

@@ -8,18 +8,18 @@ from contextlib import ExitStack, closing
 from multiprocessing.connection import Connection, wait
 from typing import Literal
 
-from dragon_exp.config.layout import Machine, resolve_layout
-from dragon_exp.config.run import WandbConfig
 from dragon_exp.config.schema import Config
+from dragon_exp.config.sections import WandbConfig
 from dragon_exp.errors import UsageError
+from dragon_exp.launch import local_ranks as processes
+from dragon_exp.launch.cluster import find_launcher
+from dragon_exp.launch.local_ranks import Slot
+from dragon_exp.launch.run import recording_failure
+from dragon_exp.parallel.layout import Machine, resolve_layout
 from dragon_exp.runs.console import log
 from dragon_exp.runs.folder import RunFolder, agent_run
 from dragon_exp.runs.job import Outcome
-from dragon_exp.runtime.signals import Signals
-from dragon_exp.workflows import processes
-from dragon_exp.workflows.cluster import find_launcher
-from dragon_exp.workflows.launch import recording_failure
-from dragon_exp.workflows.processes import Slot
+from dragon_exp.signals import Signals
 
 Watch = Generator[list[Connection], None, Outcome]
 
@@ -63,13 +63,13 @@ class Pool:
             processes.start_server()
         import torch
 
-        from dragon_exp.runtime.devices import this_machine
+        from dragon_exp.hardware.devices import this_machine
 
         machine = this_machine()
         layouts = [resolve_layout(config, machine) for config in configs]
         if has_deepspeed and not machine.gpus:  # beside a GPU its import may start CUDA too early
             os.environ.setdefault("DS_ACCELERATOR", "cpu")
-            processes.PRELOAD.append("dragon_exp.parallel.deepspeed_preload")
+            processes.PRELOAD.append("dragon_exp.parallel.deepspeed.preload")
         processes.start_server()
         on_gpus = any(layout.accelerator == "cuda" for layout in layouts)
         jobs = self._wanted
@@ -105,7 +105,7 @@ class Pool:
                     wait(pipes, timeout=0.1)
 
     def _watch(self, config: Config, slot: Slot, signals: Signals) -> Watch:
-        from dragon_exp.workflows.opening import opened_run
+        from dragon_exp.launch.open_run import opened_run
 
         folder = RunFolder.of(config.run)
         log.info(f"\nStarting {folder.path.name}")

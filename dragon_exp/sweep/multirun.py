@@ -19,20 +19,20 @@ from dragon_exp.config.compose import (
     quote,
     resolve,
 )
-from dragon_exp.config.overrides import FOLDER_KEYS, Axis, last_of_each, split, unquoted
 from dragon_exp.config.parse import parse
 from dragon_exp.config.schema import Config
 from dragon_exp.errors import UsageError
+from dragon_exp.launch.compose_config import about, checked, configure
+from dragon_exp.launch.resolve_config import as_member, with_absolute_paths
 from dragon_exp.runs.console import log
 from dragon_exp.runs.folder import LEDGERS, RunFolder
 from dragon_exp.runs.job import Outcome
-from dragon_exp.runs.sweep_ledger import SweepLedger, job_name
-from dragon_exp.runtime.signals import Signals
-from dragon_exp.workflows.configure import about, checked, configure
-from dragon_exp.workflows.pin import as_member, with_absolute_paths
-from dragon_exp.workflows.pool import Pool, refuse_launchers
-from dragon_exp.workflows.search import search
-from dragon_exp.workflows.submit import Submitter
+from dragon_exp.signals import Signals
+from dragon_exp.sweep.axes import FOLDER_KEYS, Axis, last_of_each, split, unquoted
+from dragon_exp.sweep.local import Pool, refuse_launchers
+from dragon_exp.sweep.search import search
+from dragon_exp.sweep.state import SweepLedger, job_name
+from dragon_exp.sweep.submit import Submitter
 
 
 @dataclass(frozen=True)
@@ -151,7 +151,7 @@ class _Sweep:
         """Each point's folder, and each folder's checked config."""
         wanted = [(self._name(point), self._configure(point)) for point in points]
         machine = self.runner.prepare([config for _, config in wanted])
-        from dragon_exp.workflows.rehearse import rehearse
+        from dragon_exp.sweep.dry_run import rehearse
 
         ledger = copy.copy(self.ledger)
         ledger.jobs = dict(ledger.jobs)  # a batch that is refused leaves no trace

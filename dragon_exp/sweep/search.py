@@ -13,8 +13,8 @@ from hydra.errors import HydraException
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf
 
-from dragon_exp.config.overrides import Axis
 from dragon_exp.errors import UsageError
+from dragon_exp.sweep.axes import Axis
 
 # Runs a batch of points, each a list of overrides, and returns their losses.
 Evaluate = Callable[[Sequence[Sequence[str]]], list[float]]

@@ -16,15 +16,15 @@ from typing import Any
 from hydra.core.plugins import Plugins
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from dragon_exp.config.layout import Machine
 from dragon_exp.config.schema import Config
 from dragon_exp.errors import RunError, UsageError
+from dragon_exp.launch.run import launch
+from dragon_exp.parallel.layout import Machine
 from dragon_exp.runs.console import log
 from dragon_exp.runs.folder import RunFolder
 from dragon_exp.runs.job import Outcome
-from dragon_exp.runtime.signals import Signals
-from dragon_exp.workflows.launch import launch
-from dragon_exp.workflows.search import hydra_context
+from dragon_exp.signals import Signals
+from dragon_exp.sweep.search import hydra_context
 
 
 class Submitter:

@@ -1,1 +1,1 @@
-"""The LightningModule, and one file an objective."""
+"""The built-in tasks. Each folder is a plug-in, listed in `config/choices.py`."""

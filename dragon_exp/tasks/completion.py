@@ -5,8 +5,8 @@ from typing import Any
 from torch import Tensor
 
 from dragon_exp.data.contracts import IGNORE
-from dragon_exp.tasks.contracts import Loss
-from dragon_exp.tasks.lm import LanguageModeling
+from dragon_exp.step.contracts import Loss
+from dragon_exp.tasks.lm.task import LanguageModeling
 
 
 class Completing(LanguageModeling):

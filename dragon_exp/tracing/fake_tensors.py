@@ -34,7 +34,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from dragon_exp import kernels
 from dragon_exp.errors import UsageError
-from dragon_exp.kernels import executors, triton_tiles
+from dragon_exp.kernels import executors
+from dragon_exp.kernels.triton import tiles as triton_tiles
 
 T = TypeVar("T")
 DEVICE = torch.device("cpu", 0)

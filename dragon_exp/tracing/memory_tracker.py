@@ -22,8 +22,8 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
 from dragon_exp.optim.optimizers import local
-from dragon_exp.runtime.allocator import Allocator, Piece
-from dragon_exp.runtime.phantom import DEVICE, MULTIPROCESSORS, aten
+from dragon_exp.tracing.allocator import Allocator, Piece
+from dragon_exp.tracing.fake_tensors import DEVICE, MULTIPROCESSORS, aten
 
 KINDS = ("weights", "gradients", "optimizer", "activations", "state", "workspace")
 CUBLAS_WORKSPACE = 32 * 2**20  # for each thread and stream that multiplies, from Hopper on

@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from dragon_exp.config.layout import Layout
 from dragon_exp.config.memory import offloaded
-from dragon_exp.config.model import DragonConfig
-from dragon_exp.config.parallel import ParallelConfig
 from dragon_exp.config.schema import Config
+from dragon_exp.data.config import DragonConfig
 from dragon_exp.data.contracts import Dataset
-from dragon_exp.runtime.ledger import Block, Ledger
-from dragon_exp.runtime.phantom import UntraceableError, is_own_code, phantom
-from dragon_exp.workflows.plan_trace import Tracer, passes_of
+from dragon_exp.parallel.config import ParallelConfig
+from dragon_exp.parallel.layout import Layout
+from dragon_exp.tracing.fake_tensors import UntraceableError, is_own_code, phantom
+from dragon_exp.tracing.memory_tracker import Block, Ledger
+from dragon_exp.tracing.tracer import Tracer, passes_of
 
 
 class _Form(NamedTuple):

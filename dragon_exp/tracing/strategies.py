@@ -10,21 +10,21 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from dragon_exp.config.layout import Layout
 from dragon_exp.config.memory import offloaded
-from dragon_exp.config.parallel import ZeroConfig
 from dragon_exp.config.schema import Config
 from dragon_exp.optim.build import build_optimizer
 from dragon_exp.parallel.base import Strategy
 from dragon_exp.parallel.build import build_strategy
+from dragon_exp.parallel.config import ZeroConfig
 from dragon_exp.parallel.ddp import DdpStrategy
-from dragon_exp.parallel.deepspeed_zero import bucket_size
-from dragon_exp.parallel.pipeline import PipelineStrategy
+from dragon_exp.parallel.deepspeed.zero import bucket_size
+from dragon_exp.parallel.layout import Layout
+from dragon_exp.parallel.pipeline.base import PipelineStrategy
+from dragon_exp.parallel.pipeline.timeline import order_of
 from dragon_exp.parallel.ranks import Ranks
-from dragon_exp.parallel.timeline import order_of
-from dragon_exp.runtime.ledger import Ledger
-from dragon_exp.runtime.phantom import DEVICE, with_values
-from dragon_exp.runtime.step import MicroBatch
+from dragon_exp.step.gradients import MicroBatch
+from dragon_exp.tracing.fake_tensors import DEVICE, with_values
+from dragon_exp.tracing.memory_tracker import Ledger
 
 
 def planned_strategy(config: Config, layout: Layout, rank: int, ledger: Ledger) -> Strategy:

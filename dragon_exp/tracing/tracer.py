@@ -13,24 +13,24 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
-from dragon_exp.config.layout import Layout
-from dragon_exp.config.model import TextConfig
 from dragon_exp.config.schema import Config
+from dragon_exp.data.config import TextConfig
 from dragon_exp.data.contracts import Dataset
-from dragon_exp.fit import equip
+from dragon_exp.hardware.devices import to_device
 from dragon_exp.models.base import evaluating
 from dragon_exp.models.build import construct
 from dragon_exp.optim.build import apply_settings
 from dragon_exp.parallel.base import Strategy
-from dragon_exp.parallel.stand_ins import Stage, planned_strategy
-from dragon_exp.runtime.allocator import ALIGNMENT
-from dragon_exp.runtime.devices import to_device
-from dragon_exp.runtime.ledger import KINDS, Ledger, tensors_in
-from dragon_exp.runtime.phantom import DEVICE, UntraceableError, absent_peers, phantom, shadow
-from dragon_exp.runtime.step import MicroBatch
-from dragon_exp.tasks.build import build_task
-from dragon_exp.tasks.contracts import Committing, Preparing
-from dragon_exp.tasks.stepping import Stepper
+from dragon_exp.parallel.layout import Layout
+from dragon_exp.step.build_task import build_task
+from dragon_exp.step.contracts import Committing, Preparing
+from dragon_exp.step.gradients import MicroBatch
+from dragon_exp.step.stepper import Stepper
+from dragon_exp.tracing.allocator import ALIGNMENT
+from dragon_exp.tracing.fake_tensors import DEVICE, UntraceableError, absent_peers, phantom, shadow
+from dragon_exp.tracing.memory_tracker import KINDS, Ledger, tensors_in
+from dragon_exp.tracing.strategies import Stage, planned_strategy
+from dragon_exp.train.fit import equip
 
 PHASES = ("setup", "prepare", "forward", "backward", "update", "validation")
 MESSAGES = ("all_reduce", "all_gather", "reduce_scatter", "send")

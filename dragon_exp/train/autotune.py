@@ -11,21 +11,10 @@ import psutil
 import torch
 from torch import Tensor, nn
 
-from dragon_exp.config.layout import Layout
 from dragon_exp.config.memory import advice, micro_batch_sizes, tunes, weights_advice, weights_mb
-from dragon_exp.config.parallel import DdpConfig
 from dragon_exp.errors import RunError
-from dragon_exp.models.base import evaluating
-from dragon_exp.optim.build import apply_settings
-from dragon_exp.optim.optimizers import BuiltinOptimizer
-from dragon_exp.parallel.base import Strategy
-from dragon_exp.parallel.build import build_strategy
-from dragon_exp.parallel.ranks import Ranks
-from dragon_exp.runs.console import log
-from dragon_exp.runs.files import write_json
-from dragon_exp.runs.job import Job
-from dragon_exp.runtime.devices import to_device
-from dragon_exp.runtime.memory import (
+from dragon_exp.hardware.devices import to_device
+from dragon_exp.hardware.memory import (
     MIB,
     Meter,
     is_out_of_memory,
@@ -33,11 +22,22 @@ from dragon_exp.runtime.memory import (
     memory_usage,
     release_memory,
 )
-from dragon_exp.runtime.step import MicroBatch, Outcome
-from dragon_exp.tasks.batches import Batches, prepared
-from dragon_exp.tasks.capture import StepProgram
-from dragon_exp.tasks.contracts import Committing, Preparing
-from dragon_exp.tasks.stepping import Stepper
+from dragon_exp.models.base import evaluating
+from dragon_exp.optim.build import apply_settings
+from dragon_exp.optim.optimizers import BuiltinOptimizer
+from dragon_exp.parallel.base import Strategy
+from dragon_exp.parallel.build import build_strategy
+from dragon_exp.parallel.config import DdpConfig
+from dragon_exp.parallel.layout import Layout
+from dragon_exp.parallel.ranks import Ranks
+from dragon_exp.runs.console import log
+from dragon_exp.runs.files import write_json
+from dragon_exp.runs.job import Job
+from dragon_exp.step.batches import Batches, prepared
+from dragon_exp.step.capture import StepProgram
+from dragon_exp.step.contracts import Committing, Preparing
+from dragon_exp.step.gradients import MicroBatch, Outcome
+from dragon_exp.step.stepper import Stepper
 
 T = TypeVar("T")
 # Gives a new strategy its model and task, and returns its batches.

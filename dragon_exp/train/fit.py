@@ -10,37 +10,37 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.utilities import rank_zero_only
 from torch import nn
 
-from dragon_exp import collector
-from dragon_exp.callbacks.build import build_logger, step_callbacks, users_callbacks
-from dragon_exp.callbacks.checkpoints import restore
-from dragon_exp.callbacks.copy_rows import RunLogger
-from dragon_exp.callbacks.pace import Pace
-from dragon_exp.callbacks.record import Record
+from dragon_exp import startup_gc as collector
+from dragon_exp.checkpoint.tensors import read_weights
 from dragon_exp.data.build import build_dataset
 from dragon_exp.data.contracts import Dataset
 from dragon_exp.errors import RunError, UsageError
+from dragon_exp.hardware.heap import keep_freed_memory
 from dragon_exp.kernels.executors import choose_executor
 from dragon_exp.lightning_internals import leave_signals_alone, pass_only_the_batch
 from dragon_exp.models.build import Values, start_model
 from dragon_exp.models.contracts import Keyed
-from dragon_exp.models.dragon import Dragon
+from dragon_exp.models.dragon.model import Dragon
 from dragon_exp.optim.groups import Groups
-from dragon_exp.parallel.autotune import allocating_weights, within_memory
 from dragon_exp.parallel.base import Strategy
 from dragon_exp.parallel.build import build_strategy
 from dragon_exp.parallel.ranks import Ranks
-from dragon_exp.parallel.storage import read_weights
 from dragon_exp.runs.console import logging_to, silenced
 from dragon_exp.runs.folder import appears
 from dragon_exp.runs.job import Job
 from dragon_exp.runs.stored import Stored
-from dragon_exp.runtime.heap import keep_freed_memory
-from dragon_exp.runtime.signals import Signals
-from dragon_exp.tasks.batches import Batches
-from dragon_exp.tasks.build import build_task
-from dragon_exp.tasks.capture import uses_program
-from dragon_exp.tasks.module import Experiment
-from dragon_exp.tasks.objective import Objective
+from dragon_exp.signals import Signals
+from dragon_exp.step.batches import Batches
+from dragon_exp.step.build_task import build_task
+from dragon_exp.step.capture import uses_program
+from dragon_exp.step.objective import Objective
+from dragon_exp.train.autotune import allocating_weights, within_memory
+from dragon_exp.train.callbacks.build import build_logger, step_callbacks, users_callbacks
+from dragon_exp.train.callbacks.checkpoints import restore
+from dragon_exp.train.callbacks.loop_control import Pace
+from dragon_exp.train.callbacks.metrics_file import Record
+from dragon_exp.train.loggers.base import RunLogger
+from dragon_exp.train.module import Experiment
 
 
 def fit(job: Job, ranks: Ranks, signals: Signals) -> None:

@@ -11,12 +11,16 @@ from torch import Tensor, nn
 
 from dragon_exp.config.schema import Config
 from dragon_exp.errors import RunError
+from dragon_exp.hardware.devices import to_device
 from dragon_exp.lightning_internals import set_global_step
 from dragon_exp.optim.build import apply_settings, settings_at
 from dragon_exp.optim.groups import Groups
 from dragon_exp.runs.media import Media
-from dragon_exp.runtime.devices import to_device
-from dragon_exp.runtime.step import (
+from dragon_exp.seeds import derive_seed, seed_generators
+from dragon_exp.step.batches import Batches, Loader, ValidationBatch, prepared, validation_metrics
+from dragon_exp.step.capture import StepProgram
+from dragon_exp.step.contracts import Host, Preparing
+from dragon_exp.step.gradients import (
     Engine,
     MicroBatch,
     Outcome,
@@ -24,12 +28,8 @@ from dragon_exp.runtime.step import (
     add_up,
     means,
 )
-from dragon_exp.seeds import derive_seed, seed_generators
-from dragon_exp.tasks.batches import Batches, Loader, ValidationBatch, prepared, validation_metrics
-from dragon_exp.tasks.capture import StepProgram
-from dragon_exp.tasks.contracts import Host, Preparing
-from dragon_exp.tasks.objective import Objective
-from dragon_exp.tasks.stepping import Stepper
+from dragon_exp.step.objective import Objective
+from dragon_exp.step.stepper import Stepper
 
 
 class ModuleEngine(Engine, Host, Protocol):

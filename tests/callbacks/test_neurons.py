@@ -6,9 +6,9 @@ import torch.nn.functional as F
 
 import dragon_exp
 from dragon_exp import UsageError
-from dragon_exp.callbacks import neurons
 from dragon_exp.data.build import build_dataset
-from dragon_exp.workflows.configure import checked
+from dragon_exp.launch.compose_config import checked
+from dragon_exp.tasks.lm import neurons
 from tests.callbacks.test_wandb import records
 from tests.support import needs_gpu
 

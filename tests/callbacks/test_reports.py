@@ -7,10 +7,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.utils.flop_counter import FlopCounterMode
 
 import dragon_exp
-from dragon_exp.config.model import DragonConfig, GptConfig
+from dragon_exp.data.config import DragonConfig, GptConfig
+from dragon_exp.hardware.flops import flops_per_token
 from dragon_exp.models.build import build_model
 from dragon_exp.runs.rows import read_rows
-from dragon_exp.runtime.flops import flops_per_token
 
 
 def test_tensorboard_has_each_row_once_after_a_resume(lab):

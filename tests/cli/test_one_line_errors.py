@@ -10,9 +10,9 @@ import pytest
 import dragon_exp
 from dragon_exp import UsageError
 from dragon_exp.cli import main
+from dragon_exp.launch import local_ranks as processes
 from dragon_exp.runs.console import log, logging_to
-from dragon_exp.runtime.generation import Sampling
-from dragon_exp.workflows import processes
+from dragon_exp.tasks.lm.generation import Sampling
 from tests.support import ROOT, assert_identical
 
 KEYS = ["data.path", "data.val_path", "data.cache_dir", "data.tokenizer", "run.init_from"]

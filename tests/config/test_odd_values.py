@@ -16,12 +16,12 @@ from dragon_exp import RunError, UsageError
 from dragon_exp.cli import main
 from dragon_exp.config.compose import group_choices
 from dragon_exp.config.fields import keys_of
-from dragon_exp.config.layout import Machine, resolve_layout
 from dragon_exp.config.memory import weights_advice, weights_mb
 from dragon_exp.config.parse import hints, known_keys, parse, to_dict
 from dragon_exp.config.schema import CHOICES, Config
 from dragon_exp.errors import suggest
-from dragon_exp.workflows.configure import checked
+from dragon_exp.launch.compose_config import checked
+from dragon_exp.parallel.layout import Machine, resolve_layout
 from tests.support import ROOT
 
 ODD = [
@@ -183,9 +183,9 @@ def test_nor_does_a_users_model_that_cannot_be_allocated(lab):
 
 
 def test_nor_do_weights_that_only_a_busy_device_has_no_room_for(lab):
-    from dragon_exp.parallel.autotune import within_memory
+    from dragon_exp.hardware.memory import memory_usage
     from dragon_exp.parallel.ranks import Ranks
-    from dragon_exp.runtime.memory import memory_usage
+    from dragon_exp.train.autotune import within_memory
 
     config = checked(dragon_exp.compose(lab.overrides()))
     layout, usage = resolve_layout(config, Machine()), memory_usage("cpu")

@@ -13,8 +13,8 @@ from dragon_exp.config.compose import CONF, SWEEPS, Sources, compose_with_hydra,
 from dragon_exp.config.parse import to_dict
 from dragon_exp.config.schema import Config
 from dragon_exp.config.yaml_files import read_yaml
+from dragon_exp.launch.compose_config import checked, configure
 from dragon_exp.runs.folder import RunFolder, to_yaml
-from dragon_exp.workflows.configure import checked, configure
 
 HEAD = "defaults: [config, _self_]\n"
 

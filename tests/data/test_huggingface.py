@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 import dragon_exp
 from dragon_exp import UsageError
 from dragon_exp.cli import main
-from dragon_exp.config.model import TextConfig
-from dragon_exp.data.corpus import open_corpus, open_split
-from dragon_exp.data.tokenizers import ByteTokenizer
+from dragon_exp.data.config import TextConfig
+from dragon_exp.data.reading.corpus import open_corpus, open_split
+from dragon_exp.data.reading.tokenizers import ByteTokenizer
 from tests.support import ROOT, assert_identical
 
 
@@ -111,9 +111,9 @@ def test_any_text_in_a_parquet_file_is_kept(tmp_path_factory, texts):
 
 STREAM = """
 import sys, tracemalloc, datasets, pyarrow
-from dragon_exp.config.model import TextConfig
-from dragon_exp.data.corpus import open_split
-from dragon_exp.data.tokenizers import ByteTokenizer
+from dragon_exp.data.config import TextConfig
+from dragon_exp.data.reading.corpus import open_split
+from dragon_exp.data.reading.tokenizers import ByteTokenizer
 
 def read(rows):
     config = TextConfig(dataset=sys.argv[1], dataset_max_rows=rows, cache_dir=sys.argv[2])
@@ -184,6 +184,6 @@ def test_without_the_extra_only_cached_tokens_are_read(shards, tmp_path, monkeyp
 
 
 def test_a_cache_inside_the_folder_is_no_part_of_the_data(shards, monkeypatch):
-    monkeypatch.setattr("dragon_exp.data.sources.LARGE", 0)  # so that hashes are noted too
+    monkeypatch.setattr("dragon_exp.data.reading.sources.LARGE", 0)  # so that hashes are noted too
     assert not read(shards, cache_dir=str(shards / "cache")).was_cached
     assert read(shards, cache_dir=str(shards / "cache")).was_cached

@@ -4,11 +4,11 @@ import json
 import pytest
 
 from dragon_exp import UsageError
-from dragon_exp.config.gdpo import PromptsConfig
-from dragon_exp.data import prompts
-from dragon_exp.data.prompts import PromptFiles
-from dragon_exp.data.tokenizers import ByteTokenizer
-from dragon_exp.tasks.rewards import exact_match, matching_characters
+from dragon_exp.data.reading.tokenizers import ByteTokenizer
+from dragon_exp.tasks.gdpo import prompts
+from dragon_exp.tasks.gdpo.config import PromptsConfig
+from dragon_exp.tasks.gdpo.prompts import PromptFiles
+from dragon_exp.tasks.gdpo.rewards import exact_match, matching_characters
 
 RECORDS = [{"prompt": f"é{n % 20}=", "completion": str(n), "tags": [n]} for n in range(40)]
 CLEAN = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)

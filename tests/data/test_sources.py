@@ -1,7 +1,7 @@
 import os
 from functools import partial
 
-from dragon_exp.data.sources import remembered
+from dragon_exp.data.reading.sources import remembered
 
 
 def test_an_answer_is_remembered_until_its_file_changes(tmp_path):

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dragon_exp.config.gdpo import MOST_BLANKS, SudokuConfig
-from dragon_exp.data.sudoku import Sudoku, is_held_out, rules_kept
+from dragon_exp.tasks.gdpo.config import MOST_BLANKS, SudokuConfig
+from dragon_exp.tasks.gdpo.sudoku import Sudoku, is_held_out, rules_kept
 
 
 def units(size):

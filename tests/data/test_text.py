@@ -17,13 +17,13 @@ from hypothesis import strategies as st
 
 import dragon_exp
 from dragon_exp import UsageError
-from dragon_exp.config.model import TextConfig
-from dragon_exp.data import documents
-from dragon_exp.data.corpus import open_corpus
+from dragon_exp.data.config import TextConfig
 from dragon_exp.data.order import locate
-from dragon_exp.data.sources import corpus_files
+from dragon_exp.data.reading import documents
+from dragon_exp.data.reading.corpus import open_corpus
+from dragon_exp.data.reading.sources import corpus_files
+from dragon_exp.data.reading.tokenizers import ByteTokenizer, load_tokenizer
 from dragon_exp.data.text import TextDataset
-from dragon_exp.data.tokenizers import ByteTokenizer, load_tokenizer
 
 TEXT = "première ligne\n\nsecond line 龍\n" * 4
 

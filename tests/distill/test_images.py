@@ -13,10 +13,10 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from dragon_exp import UsageError
-from dragon_exp.config.distill import DistillConfig, ImagesConfig
-from dragon_exp.data.images import ImageDataset
-from dragon_exp.data.pictures import cut, find_pictures, read_picture
-from dragon_exp.data.teacher import Teacher
+from dragon_exp.tasks.distill.config import DistillConfig, ImagesConfig
+from dragon_exp.tasks.distill.dataset import ImageDataset
+from dragon_exp.tasks.distill.images import cut, find_pictures, read_picture
+from dragon_exp.tasks.distill.teacher import Teacher
 from tests.distill.support import blobs, write_images, write_teacher
 
 COLOUR = blobs(0)

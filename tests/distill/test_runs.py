@@ -13,9 +13,9 @@ from safetensors.torch import load_file, save_file
 
 import dragon_exp
 from dragon_exp import UsageError
-from dragon_exp.callbacks.strips import GAP, HEADER, TILE, colours
 from dragon_exp.cli import main
-from dragon_exp.data.teacher import Teacher
+from dragon_exp.tasks.distill.drawing import GAP, HEADER, TILE, colours
+from dragon_exp.tasks.distill.teacher import Teacher
 from tests.distill.support import write_images, write_teacher
 from tests.support import FREEZING, Run, assert_identical, assert_same_result
 

@@ -5,12 +5,12 @@ import copy
 import pytest
 import torch
 
-from dragon_exp.config.distill import VisionConfig
+from dragon_exp.hardware.devices import autocast
 from dragon_exp.kernels.dropout import row_keys
 from dragon_exp.models.build import build_model
-from dragon_exp.runtime.devices import autocast
-from dragon_exp.runtime.program import TrainingProgram
-from dragon_exp.tasks.distill import Distillation
+from dragon_exp.step.program import TrainingProgram
+from dragon_exp.tasks.distill.config import VisionConfig
+from dragon_exp.tasks.distill.task import Distillation
 from tests.support import DEVICES, needs_gpu
 
 TASK = Distillation(None)

@@ -5,7 +5,7 @@ import torch
 
 from dragon_exp.kernels import dropout
 from dragon_exp.kernels.executors import choose_executor
-from dragon_exp.models.dragon import Dragon
+from dragon_exp.models.dragon.model import Dragon
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -127,6 +127,6 @@ def test_the_tiles_of_small_and_of_large_activations_agree(monkeypatch, length):
         return logits, *torch.autograd.grad(logits.square().sum(), list(model.parameters()))
 
     small = results()
-    monkeypatch.setattr("dragon_exp.kernels.triton_tiles.SMALL_ELEMENTS", 0)
+    monkeypatch.setattr("dragon_exp.kernels.triton.tiles.SMALL_ELEMENTS", 0)
     for actual, expected in zip(small, results(), strict=True):
         assert distance(actual, expected) < 1e-2

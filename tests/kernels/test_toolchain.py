@@ -9,8 +9,9 @@ import pytest
 import torch
 
 from dragon_exp import UsageError
-from dragon_exp.kernels import executors, toolchain
+from dragon_exp.kernels import executors
 from dragon_exp.kernels.executors import choose_executor
+from dragon_exp.kernels.triton import toolchain
 from dragon_exp.runs.console import silenced
 from tests.support import Run, needs_gpu
 

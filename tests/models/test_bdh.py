@@ -9,9 +9,9 @@ import torch
 import dragon_exp
 from dragon_exp import UsageError
 from dragon_exp.cli import main
-from dragon_exp.models.dragon import Dragon
+from dragon_exp.models.dragon.model import Dragon
 from dragon_exp.optim.optimizers import AdamW
-from dragon_exp.tasks.lm import LanguageModeling
+from dragon_exp.tasks.lm.task import LanguageModeling
 from tests.support import Run
 
 SHAPES = {

@@ -3,10 +3,10 @@ import torch
 import torch.nn.functional as F
 
 import dragon_exp
-from dragon_exp.config.model import DragonConfig, GptConfig
+from dragon_exp.data.config import DragonConfig, GptConfig
 from dragon_exp.kernels.dropout import row_keys
+from dragon_exp.launch.compose_config import checked
 from dragon_exp.models.build import build_model, outline
-from dragon_exp.workflows.configure import checked
 
 SMALL = {"n_layer": 2, "n_embd": 16, "n_head": 2, "n_neurons": 32}
 CONFIGS = [DragonConfig(**SMALL, dropout=0.3), GptConfig(**SMALL, dropout=0.3)]

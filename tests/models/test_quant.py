@@ -7,14 +7,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dragon_exp import UsageError
-from dragon_exp.config.model import DragonConfig
-from dragon_exp.config.quant import MATRICES, QuantConfig
+from dragon_exp.data.config import DragonConfig
 from dragon_exp.kernels.layer import rope, rotation_table
 from dragon_exp.models.build import build_model
 from dragon_exp.models.contracts import Share
-from dragon_exp.models.packing import effective_weights, pack_weights, packed_bytes, unpack_weights
-from dragon_exp.models.quant import quantize
-from dragon_exp.models.state_codec import pack_state, unpack_state
+from dragon_exp.models.dragon.lowbit.config import MATRICES, QuantConfig
+from dragon_exp.models.dragon.lowbit.packing import (
+    effective_weights,
+    pack_weights,
+    packed_bytes,
+    unpack_weights,
+)
+from dragon_exp.models.dragon.lowbit.state_codec import pack_state, unpack_state
+from dragon_exp.models.dragon.lowbit.weights import quantize
 
 FORMATS = ["ternary", "binary", "int8", "int4"]
 # Two heads of [2 inputs, 2 outputs], with mean magnitudes 0.5 and 3.5.

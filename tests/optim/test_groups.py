@@ -1,9 +1,9 @@
 import pytest
 
 from dragon_exp import UsageError
-from dragon_exp.config.model import GptConfig
-from dragon_exp.config.optim import GroupConfig
+from dragon_exp.data.config import GptConfig
 from dragon_exp.models.build import outline
+from dragon_exp.optim.config import GroupConfig
 from dragon_exp.optim.groups import Groups, select
 
 NAMES = ["embed.weight", "encoder", "encoder_v", "blocks.1.w", "blocks.10.w"]

@@ -3,8 +3,8 @@ import math
 import pytest
 
 import dragon_exp
+from dragon_exp.launch.compose_config import checked
 from dragon_exp.optim.build import settings_at
-from dragon_exp.workflows.configure import checked
 
 
 def settings(*overrides, steps, group=None):

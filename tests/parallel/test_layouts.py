@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from dragon_exp import UsageError
-from dragon_exp.parallel.pipeline import cut_stages
-from dragon_exp.parallel.storage import Reader, write_sharded
+from dragon_exp.checkpoint.tensors import Reader, write_sharded
+from dragon_exp.parallel.pipeline.base import cut_stages
 
 # Large enough that the embedding and the head, which some layouts leave whole, are a small part.
 DRAGON = ["model.n_neurons=8192", "model.n_layer=1"]

@@ -11,17 +11,17 @@ from hypothesis import strategies as st
 import dragon_exp
 from dragon_exp import RunError, UsageError
 from dragon_exp.config.fields import Custom
-from dragon_exp.config.model import DragonConfig, GptConfig
+from dragon_exp.data.config import DragonConfig, GptConfig
+from dragon_exp.hardware.devices import this_machine
+from dragon_exp.hardware.memory import Meter
+from dragon_exp.launch.compose_config import checked
+from dragon_exp.launch.local_ranks import run_ranks
+from dragon_exp.launch.open_run import opened_run
 from dragon_exp.models.build import Weights, build_model, start_model
-from dragon_exp.parallel.autotune import largest_fitting
 from dragon_exp.runs.folder import RunFolder
-from dragon_exp.runtime.devices import this_machine
-from dragon_exp.runtime.memory import Meter
-from dragon_exp.runtime.offload import activations_on_host
-from dragon_exp.runtime.signals import Signals
-from dragon_exp.workflows.configure import checked
-from dragon_exp.workflows.opening import opened_run
-from dragon_exp.workflows.processes import run_ranks
+from dragon_exp.signals import Signals
+from dragon_exp.step.offload import activations_on_host
+from dragon_exp.train.autotune import largest_fitting
 from tests.support import DEVICES, FREEZING, Run, assert_identical, assert_same_result
 
 AUTO, CPU = "data.micro_batch_size=auto", torch.device("cpu")

@@ -16,9 +16,9 @@ from hypothesis import strategies as st
 
 import dragon_exp
 from dragon_exp.cli import main
+from dragon_exp.compare.tables import as_csv
+from dragon_exp.launch.compose_config import checked
 from dragon_exp.runs.folder import RunFolder, to_yaml
-from dragon_exp.runs.tables import as_csv
-from dragon_exp.workflows.configure import checked
 from tests.own_code import fault
 from tests.support import ROOT, wait_until
 

@@ -7,7 +7,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from dragon_exp.runs.charts import read_curves
+from dragon_exp.compare.charts import read_curves
 from dragon_exp.runs.folder import RunFolder
 from tests.support import ROOT, assert_identical
 

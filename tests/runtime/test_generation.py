@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from dragon_exp.config.model import DragonConfig, GptConfig
+from dragon_exp.data.config import DragonConfig, GptConfig
 from dragon_exp.models.build import build_model
-from dragon_exp.runtime import generation
-from dragon_exp.runtime.generation import Sampling, generate
+from dragon_exp.tasks.lm import generation
+from dragon_exp.tasks.lm.generation import Sampling, generate
 from tests.support import DEVICES
 
 SMALL = {"n_layer": 2, "n_embd": 16, "n_head": 2, "n_neurons": 64}

@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from dragon_exp.hardware.devices import deterministic_kernels
 from dragon_exp.kernels import executors
-from dragon_exp.runtime.allocator import MIB, Allocator
-from dragon_exp.runtime.devices import deterministic_kernels
-from dragon_exp.runtime.ledger import KINDS, Ledger
-from dragon_exp.runtime.phantom import DEVICE, UntraceableError, phantom
+from dragon_exp.tracing.allocator import MIB, Allocator
+from dragon_exp.tracing.fake_tensors import DEVICE, UntraceableError, phantom
+from dragon_exp.tracing.memory_tracker import KINDS, Ledger
 
 
 def left_by(function, accelerator):

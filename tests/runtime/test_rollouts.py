@@ -2,12 +2,12 @@ import pytest
 import tokenizers
 import torch
 
-from dragon_exp.config.model import DragonConfig, GptConfig
-from dragon_exp.data.tokenizers import HuggingFaceTokenizer
+from dragon_exp.data.config import DragonConfig, GptConfig
+from dragon_exp.data.reading.tokenizers import HuggingFaceTokenizer
 from dragon_exp.models.build import build_model
-from dragon_exp.runtime import rollouts
-from dragon_exp.runtime.generation import Sampling, continue_text
-from dragon_exp.runtime.rollouts import write_answers
+from dragon_exp.tasks.gdpo import rollouts
+from dragon_exp.tasks.gdpo.rollouts import write_answers
+from dragon_exp.tasks.lm.generation import Sampling, continue_text
 from tests.support import DEVICES
 
 SMALL = {"n_layer": 2, "n_embd": 16, "n_head": 2, "n_neurons": 64}

@@ -9,8 +9,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dragon_exp.config.gdpo import GdpoConfig
-from dragon_exp.tasks.advantages import advantages, token_losses
+from dragon_exp.tasks.gdpo.advantages import advantages, token_losses
+from dragon_exp.tasks.gdpo.config import GdpoConfig
 
 HARD, EASY = [[0, 1, 2, 3]], [[6, 2, 4, 4]]
 

@@ -11,9 +11,9 @@ import dragon_exp
 from dragon_exp import RunError, UsageError
 from dragon_exp.cli import main
 from dragon_exp.data.build import build_dataset
+from dragon_exp.launch.compose_config import checked
 from dragon_exp.models.build import build_model
 from dragon_exp.runs.rows import read_rows
-from dragon_exp.workflows.configure import checked
 from tests.callbacks.test_wandb import assert_copy, histories
 from tests.parallel.nodes import train_on_nodes
 from tests.support import FREEZING, TINY, Lab, Run, assert_identical, merged, needs_gpu

@@ -14,16 +14,16 @@ from safetensors.torch import load_file
 import dragon_exp
 from dragon_exp import RunError, UsageError
 from dragon_exp.cli import main
-from dragon_exp.config.model import TextConfig
-from dragon_exp.config.stream import StreamConfig
 from dragon_exp.data.build import build_dataset
+from dragon_exp.data.config import TextConfig
 from dragon_exp.data.contracts import IGNORE
+from dragon_exp.data.reading.tokenizers import load_tokenizer
 from dragon_exp.data.text import TextDataset
-from dragon_exp.data.tokenizers import load_tokenizer
 from dragon_exp.models.build import build_model
-from dragon_exp.models.dragon import Dragon
+from dragon_exp.models.dragon.model import Dragon
 from dragon_exp.runs.checkpoints import Checkpoint, without_carried
-from dragon_exp.tasks.stream import read_in_chunks
+from dragon_exp.tasks.stream.config import StreamConfig
+from dragon_exp.tasks.stream.task import read_in_chunks
 from tests.support import assert_identical, assert_same_result, needs_gpu
 
 # Stretches end at steps 5 and 10. Validation has three rows, and the last is short.

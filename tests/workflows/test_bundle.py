@@ -7,8 +7,8 @@ import signal
 import pytest
 
 from dragon_exp.cli import main
-from dragon_exp.config.bundle import read_bundle
 from dragon_exp.config.compose import SWEEPS
+from dragon_exp.sweep.bundle_file import read_bundle
 from tests.own_code import fault
 from tests.support import assert_identical
 from tests.sweeping import jobs_in, launches, next_commands, statuses

@@ -17,10 +17,12 @@ import torch.distributed as dist
 from lightning.pytorch import Callback
 
 from dragon_exp import RunError, UsageError
-from dragon_exp.config.layout import Machine
+from dragon_exp.launch import local_ranks as processes
+from dragon_exp.launch import open_run as opening
+from dragon_exp.launch import rendezvous
+from dragon_exp.launch.rendezvous import Peer
+from dragon_exp.parallel.layout import Machine
 from dragon_exp.runs import checkpoints, folder
-from dragon_exp.workflows import opening, processes, rendezvous
-from dragon_exp.workflows.rendezvous import Peer
 from tests.support import Lab, Run, assert_same_result, needs_gpu
 
 NODES = ["parallel=ddp", "parallel.num_nodes=2", "parallel.devices=1"]
@@ -182,11 +184,13 @@ def troubled_nodes(lab, rank):
     found["looked early"] = lab.folder / "plain" in disk.learned
     with CachedMisses(*[lab.folder / "cached"] * rank):
         found["cached"] = train("cached")
-    with patch("dragon_exp.fit.appears", lambda _: rank == 0):
+    with patch("dragon_exp.train.fit.appears", lambda _: rank == 0):
         found["unshared"] = train("unshared")
-    with patch("dragon_exp.fit.build_dataset", lambda *_: SimpleNamespace(fingerprint="other")):
+    with patch(
+        "dragon_exp.train.fit.build_dataset", lambda *_: SimpleNamespace(fingerprint="other")
+    ):
         found["other data"] = train("other")
-    with patch("dragon_exp.fit.build_dataset", side_effect=UsageError("no such file")):
+    with patch("dragon_exp.train.fit.build_dataset", side_effect=UsageError("no such file")):
         found["no data"] = train("none")
     with patch.object(opening, "build_dataset", side_effect=ZeroDivisionError("planted")):
         found["crash"] = train("crash")
@@ -244,7 +248,7 @@ def test_each_nccl_rank_needs_a_gpu_of_its_own(gpus, backend, refusal):
 def one_gpu():
     gpu = {"device_count": lambda: 1, "get_device_properties": lambda _: SimpleNamespace(uuid="a")}
     with (
-        patch("dragon_exp.runtime.devices.this_machine", return_value=Machine(1, launched=1)),
+        patch("dragon_exp.hardware.devices.this_machine", return_value=Machine(1, launched=1)),
         patch.multiple(torch.cuda, set_device=Mock(), **gpu),
     ):
         yield

@@ -14,11 +14,11 @@ from safetensors.numpy import save_file
 import dragon_exp
 from dragon_exp import RunError, UsageError
 from dragon_exp.cli import main
-from dragon_exp.config.model import TextConfig
-from dragon_exp.data import corpus
-from dragon_exp.data.features import FeatureCache
-from dragon_exp.data.tokenizers import ByteTokenizer, restore_tokenizer
+from dragon_exp.data.config import TextConfig
+from dragon_exp.data.reading import corpus
+from dragon_exp.data.reading.tokenizers import ByteTokenizer, restore_tokenizer
 from dragon_exp.runs.checkpoints import Checkpoint, without_carried
+from dragon_exp.tasks.distill.feature_cache import FeatureCache
 from tests.own_code import fault
 from tests.support import ROOT, Run, assert_identical
 from tests.sweeping import launches

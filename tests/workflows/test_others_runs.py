@@ -12,13 +12,13 @@ import pytest
 import yaml
 
 from dragon_exp.cli import main
-from dragon_exp.config.distill import DistillConfig
-from dragon_exp.config.model import TextConfig
 from dragon_exp.config.schema import Config
-from dragon_exp.data import corpus
-from dragon_exp.data.downloads import refuse_downloads
-from dragon_exp.data.tokenizers import ByteTokenizer
+from dragon_exp.data.config import TextConfig
+from dragon_exp.data.reading import corpus
+from dragon_exp.data.reading.downloads import refuse_downloads
+from dragon_exp.data.reading.tokenizers import ByteTokenizer
 from dragon_exp.errors import UsageError
+from dragon_exp.tasks.distill.config import DistillConfig
 from tests.support import ROOT, Run, assert_identical
 
 WAYS = ["-cp theirs", "-cn theirs/config.yaml", "-cp . -cn theirs/config"]

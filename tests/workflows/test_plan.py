@@ -9,15 +9,15 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import dragon_exp
 from dragon_exp.cli import main
-from dragon_exp.config.layout import Machine, resolve_layout
-from dragon_exp.config.model import DragonConfig
 from dragon_exp.data.build import build_dataset
+from dragon_exp.data.config import DragonConfig
+from dragon_exp.hardware.flops import flops_per_token
+from dragon_exp.hardware.memory import release_memory
+from dragon_exp.launch.compose_config import checked
 from dragon_exp.models.build import build_model
-from dragon_exp.runtime.flops import flops_per_token
-from dragon_exp.runtime.memory import release_memory
-from dragon_exp.tasks.lm import LanguageModeling
-from dragon_exp.workflows.configure import checked
-from dragon_exp.workflows.inventory import saved_tensors
+from dragon_exp.parallel.layout import Machine, resolve_layout
+from dragon_exp.tasks.lm.task import LanguageModeling
+from dragon_exp.tracing.saved_tensors import saved_tensors
 from tests.support import Run, needs_gpu
 
 MIB = 2**20

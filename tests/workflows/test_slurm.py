@@ -13,9 +13,9 @@ import pytest
 import dragon_exp
 from dragon_exp import UsageError
 from dragon_exp.cli import main
-from dragon_exp.config.run import RunConfig
+from dragon_exp.config.sections import RunConfig
+from dragon_exp.launch.cluster import find_launcher
 from dragon_exp.runs.folder import RunFolder
-from dragon_exp.workflows.cluster import find_launcher
 from tests.support import ROOT, Run, assert_identical, wait_until
 
 SHORT = ["trainer.max_steps=2", "data.val_max_tokens=16"]
@@ -117,7 +117,7 @@ def test_only_the_tasks_of_a_step_are_ranks(environ, variables, is_launch):
     ids=["srun --pty bash", "srun --pty script", "srun script, typed in such a shell"],
 )
 def test_a_command_typed_in_sruns_shell_is_one_process(tmp_path, shell, has_terminal, is_launch):
-    code = "from dragon_exp.workflows.cluster import find_launcher as f; print(bool(f()))"
+    code = "from dragon_exp.launch.cluster import find_launcher as f; print(bool(f()))"
     script = f"export SLURM_TASK_PID=$$; {shlex.join([sys.executable, '-c', code])} > found; true"
     ours, theirs = pty.openpty()
     subprocess.run(

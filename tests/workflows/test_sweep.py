@@ -16,9 +16,9 @@ import yaml
 
 from dragon_exp.cli import main
 from dragon_exp.config.compose import SWEEPS
-from dragon_exp.config.run import RunConfig
+from dragon_exp.config.sections import RunConfig
 from dragon_exp.runs.folder import RunFolder
-from dragon_exp.workflows.pool import share_gpus
+from dragon_exp.sweep.local import share_gpus
 from tests.callbacks.test_wandb import assert_copy, histories, leet, records
 from tests.own_code import fault
 from tests.support import Run, assert_identical, assert_same_result, wait_until

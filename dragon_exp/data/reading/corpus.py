@@ -13,10 +13,10 @@ import numpy as np
 from filelock import FileLock
 from numpy.typing import NDArray
 
-from dragon_exp.config.model import TextConfig
-from dragon_exp.data.documents import Piece, kind_of, opened, read_pieces, read_split
-from dragon_exp.data.huggingface import local_folder
-from dragon_exp.data.sources import (
+from dragon_exp.data.config import TextConfig
+from dragon_exp.data.reading.documents import Piece, kind_of, opened, read_pieces, read_split
+from dragon_exp.data.reading.huggingface import local_folder
+from dragon_exp.data.reading.sources import (
     LARGE,
     NOTES,
     cache_folder,
@@ -25,7 +25,7 @@ from dragon_exp.data.sources import (
     remembered,
     sha256,
 )
-from dragon_exp.data.tokenizers import Tokenizer
+from dragon_exp.data.reading.tokenizers import Tokenizer
 from dragon_exp.errors import UsageError
 from dragon_exp.runs.console import log
 from dragon_exp.runs.files import read_json, sync, system_reason, write_json

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, Literal, NamedTuple
 
-from dragon_exp.config.model import TextConfig
-from dragon_exp.data.huggingface import Record, parquet_rows, split_rows
+from dragon_exp.data.config import TextConfig
+from dragon_exp.data.reading.huggingface import Record, parquet_rows, split_rows
 from dragon_exp.errors import UsageError
 
 PIECE = 2**16  # characters

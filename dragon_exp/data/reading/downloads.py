@@ -5,16 +5,16 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from dragon_exp.config.compose import key_of
-from dragon_exp.config.distill import TEACHERS, DistillConfig, local_teacher
-from dragon_exp.config.model import TextConfig
 from dragon_exp.config.paths import user_path
 from dragon_exp.config.schema import Config
-from dragon_exp.data.corpus import has_split
-from dragon_exp.data.huggingface import local_folder
-from dragon_exp.data.sources import is_downloaded
-from dragon_exp.data.tokenizers import tokenizer_for
+from dragon_exp.data.config import TextConfig
+from dragon_exp.data.reading.corpus import has_split
+from dragon_exp.data.reading.huggingface import local_folder
+from dragon_exp.data.reading.sources import is_downloaded
+from dragon_exp.data.reading.tokenizers import tokenizer_for
 from dragon_exp.errors import UsageError
 from dragon_exp.runs.stored import Stored
+from dragon_exp.tasks.distill.config import TEACHERS, DistillConfig, local_teacher
 
 
 def refuse_downloads(

@@ -9,8 +9,8 @@ from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
-from dragon_exp.config.model import TextConfig
 from dragon_exp.config.paths import user_path
+from dragon_exp.data.config import TextConfig
 from dragon_exp.errors import UsageError, suggest
 
 _ROWS = 256  # read at once

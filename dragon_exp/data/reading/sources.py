@@ -14,12 +14,12 @@ from urllib.parse import urlsplit
 
 import platformdirs
 
-from dragon_exp.config.distill import ImagesConfig
-from dragon_exp.config.model import TextConfig
 from dragon_exp.config.paths import user_path
+from dragon_exp.data.config import TextConfig
 from dragon_exp.errors import UsageError
 from dragon_exp.runs.console import log
 from dragon_exp.runs.files import read_json, replacing, write_json
+from dragon_exp.tasks.distill.config import ImagesConfig
 
 T = TypeVar("T")
 NOTES = "notes"  # the cache's folder for what is `remembered`

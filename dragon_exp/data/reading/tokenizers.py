@@ -9,9 +9,9 @@ import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
-from dragon_exp.config.generation import require_unicode
 from dragon_exp.config.paths import user_path
 from dragon_exp.errors import UsageError
+from dragon_exp.inference.limits import require_unicode
 from dragon_exp.runs.stored import Stored
 
 

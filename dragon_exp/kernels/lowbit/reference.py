@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from dragon_exp.kernels import lowbit
 from dragon_exp.kernels.dropout import keep_mask
 from dragon_exp.kernels.layer import Layer, norm, rope
-from dragon_exp.kernels.lowbit import straight_through
+from dragon_exp.kernels.lowbit import rounding as lowbit
+from dragon_exp.kernels.lowbit.rounding import straight_through
 
 if TYPE_CHECKING:
     from dragon_exp.kernels.reference import Attention

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from dragon_exp.kernels.triton_tiles import has_tma
+from dragon_exp.kernels.triton.tiles import has_tma
 
 
 def tiled(x: Tensor, height: int, width: int) -> Any:

@@ -6,7 +6,7 @@
 import triton
 import triton.language as tl
 
-from dragon_exp.kernels.triton_access import dot, load, store
+from dragon_exp.kernels.triton.access import dot, load, store
 
 
 @triton.jit

@@ -9,7 +9,7 @@
 import triton
 import triton.language as tl
 
-from dragon_exp.kernels.triton_neurons import load_rotation, rotated
+from dragon_exp.kernels.triton.neurons import load_rotation, rotated
 
 
 @triton.jit

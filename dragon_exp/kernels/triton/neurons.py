@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from dragon_exp.kernels import dropout
-from dragon_exp.kernels.triton_access import dot, load, store
+from dragon_exp.kernels.triton.access import dot, load, store
 
 FIRST_MULTIPLIER = tl.constexpr(dropout.FIRST_MULTIPLIER)
 SECOND_MULTIPLIER = tl.constexpr(dropout.SECOND_MULTIPLIER)

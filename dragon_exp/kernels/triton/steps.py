@@ -5,18 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dragon_exp.kernels import (
-    triton_attention,
-    triton_lowbit,
-    triton_neurons,
-    triton_norms,
-    triton_tiles,
-    triton_token,
-)
 from dragon_exp.kernels.dropout import threshold
 from dragon_exp.kernels.layer import Layer
-from dragon_exp.kernels.triton_access import tiled
-from dragon_exp.kernels.triton_tiles import Tile, holding_tile, span, tile_for
+from dragon_exp.kernels.triton import attention as triton_attention
+from dragon_exp.kernels.triton import lowbit as triton_lowbit
+from dragon_exp.kernels.triton import neurons as triton_neurons
+from dragon_exp.kernels.triton import norms as triton_norms
+from dragon_exp.kernels.triton import tiles as triton_tiles
+from dragon_exp.kernels.triton import token as triton_token
+from dragon_exp.kernels.triton.access import tiled
+from dragon_exp.kernels.triton.tiles import Tile, holding_tile, span, tile_for
 
 
 def _count(size: int, tile: int) -> int:

@@ -10,8 +10,8 @@ A program owns BN neurons of one head and row, and writes its part of a sum over
 import triton
 import triton.language as tl
 
-from dragon_exp.kernels.triton_neurons import cos_sin
-from dragon_exp.kernels.triton_norms import norm
+from dragon_exp.kernels.triton.neurons import cos_sin
+from dragon_exp.kernels.triton.norms import norm
 
 
 @triton.jit

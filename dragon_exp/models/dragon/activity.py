@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from dragon_exp.models.contracts import State
-from dragon_exp.models.dragon import Dragon
+from dragon_exp.models.dragon.model import Dragon
 
 
 def empty_tally(model: Dragon, device: torch.device, dtype: torch.dtype) -> Tensor:

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from dragon_exp.config.fields import Node
-from dragon_exp.config.model import DragonConfig
+from dragon_exp.data.config import DragonConfig
 from dragon_exp.errors import UsageError
 from dragon_exp.kernels.layer import ROTARY_BASE
-from dragon_exp.models.packing import effective_weights
+from dragon_exp.models.dragon.lowbit.packing import effective_weights
 
 _DIMENSIONS = {"embed.weight": 2, "encoder": 3, "encoder_v": 3, "decoder": 2, "lm_head": 2}
 _FREQUENCIES = "attn.freqs"

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from dragon_exp.kernels.layer import NORM_EPS, Layer, wide
 from dragon_exp.models.contracts import Stage
-from dragon_exp.models.dragon import Dragon
+from dragon_exp.models.dragon.model import Dragon
 
 RECENCY = 2.0  # what a candidate's score loses for each newer one
 

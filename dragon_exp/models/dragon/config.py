@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from dragon_exp.config.model import DragonConfig
+from dragon_exp.data.config import DragonConfig
 from dragon_exp.errors import UsageError
 
 if TYPE_CHECKING:

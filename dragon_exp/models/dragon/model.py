@@ -13,14 +13,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from dragon_exp.config.quant import MATRICES, QuantConfig
 from dragon_exp.kernels import dropout
 from dragon_exp.kernels.embedding import Embedding
 from dragon_exp.kernels.executors import get_executor
 from dragon_exp.kernels.layer import ROTARY_BASE, Layer, Matrices, norm, round_matrices, wide
 from dragon_exp.models.base import INIT_STD, StagedModel
 from dragon_exp.models.contracts import Share, SplitAxes, Stage, State
-from dragon_exp.models.quant import layer_options, quantized_matrices
+from dragon_exp.models.dragon.lowbit.config import MATRICES, QuantConfig
+from dragon_exp.models.dragon.lowbit.weights import layer_options, quantized_matrices
 
 
 class Dragon(StagedModel):

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dragon_exp.parallel.deepspeed_setup import import_deepspeed, start_engine
-from dragon_exp.parallel.pipeline import PipelineStrategy
+from dragon_exp.parallel.deepspeed.engine import import_deepspeed, start_engine
+from dragon_exp.parallel.pipeline.base import PipelineStrategy
 
 
 class _Stage(nn.Module):

@@ -13,11 +13,11 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dragon_exp.config.parallel import ZeroConfig
+from dragon_exp.hardware.devices import wait_for
 from dragon_exp.parallel.base import Strategy
 from dragon_exp.parallel.collectives import Collectives
-from dragon_exp.parallel.deepspeed_setup import import_deepspeed, start_engine
-from dragon_exp.runtime.devices import wait_for
+from dragon_exp.parallel.config import ZeroConfig
+from dragon_exp.parallel.deepspeed.engine import import_deepspeed, start_engine
 
 
 def bucket_size(sizes: Sequence[int]) -> int:

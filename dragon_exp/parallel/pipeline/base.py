@@ -8,12 +8,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from dragon_exp.config.parallel import PipelineConfig
+from dragon_exp.hardware.devices import DTYPES
 from dragon_exp.models.contracts import Staged
 from dragon_exp.parallel.base import Strategy
-from dragon_exp.parallel.summaries import SummaryCache, held_counts
-from dragon_exp.runtime.devices import DTYPES
-from dragon_exp.runtime.step import MicroBatch, Sums, add_up
+from dragon_exp.parallel.config import PipelineConfig
+from dragon_exp.parallel.pipeline.summaries import SummaryCache, held_counts
+from dragon_exp.step.gradients import MicroBatch, Sums, add_up
 
 
 def cut_stages(layers: int, count: int) -> list[range]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe, ScheduleInterleaved1F1B
 
-from dragon_exp.parallel.pipeline import PipelineStrategy
+from dragon_exp.parallel.pipeline.base import PipelineStrategy
 
 
 class _Span(nn.Module):

@@ -5,19 +5,19 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from dragon_exp.callbacks.base import StepCallback
-from dragon_exp.callbacks.strips import draw, write_picture, write_video
-from dragon_exp.config.distill import ArtifactsConfig, require_extra
-from dragon_exp.config.run import WandbConfig
+from dragon_exp.checkpoint.snapshot import gather_weights
 from dragon_exp.config.schema import Config
-from dragon_exp.data.images import ImageDataset
+from dragon_exp.config.sections import WandbConfig
 from dragon_exp.errors import UsageError
 from dragon_exp.models.build import construct
 from dragon_exp.models.contracts import Staged
-from dragon_exp.parallel.snapshot import gather_weights
 from dragon_exp.runs.console import log
 from dragon_exp.runs.folder import RunFolder
 from dragon_exp.runs.media import Picture, Video
+from dragon_exp.tasks.distill.config import ArtifactsConfig, require_extra
+from dragon_exp.tasks.distill.dataset import ImageDataset
+from dragon_exp.tasks.distill.drawing import draw, write_picture, write_video
+from dragon_exp.train.callbacks.base import StepCallback
 
 
 def artifact_configs(config: Config) -> dict[str, ArtifactsConfig]:

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from dragon_exp.config.fields import Custom, Node, execution, result
-from dragon_exp.config.model import DataConfig, SizedModel
-from dragon_exp.config.parallel import TensorConfig
 from dragon_exp.config.paths import user_path
+from dragon_exp.data.config import DataConfig, SizedModel
 from dragon_exp.errors import UsageError
+from dragon_exp.parallel.config import TensorConfig
 
 if TYPE_CHECKING:
     from dragon_exp.config.schema import Config

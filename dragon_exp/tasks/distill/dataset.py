@@ -13,17 +13,17 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from dragon_exp.config.distill import DistillConfig, ImagesConfig, VisionConfig
 from dragon_exp.config.schema import Config
-from dragon_exp.data.features import FeatureCache
 from dragon_exp.data.order import locate
-from dragon_exp.data.pictures import blend, cut, find_pictures, read_picture, vary
-from dragon_exp.data.sources import cache_folder
-from dragon_exp.data.teacher import Teacher
+from dragon_exp.data.reading.sources import cache_folder
 from dragon_exp.errors import RunError, UsageError
 from dragon_exp.kernels.layer import norm
 from dragon_exp.runs.console import log
 from dragon_exp.seeds import derive_seed
+from dragon_exp.tasks.distill.config import DistillConfig, ImagesConfig, VisionConfig
+from dragon_exp.tasks.distill.feature_cache import FeatureCache
+from dragon_exp.tasks.distill.images import blend, cut, find_pictures, read_picture, vary
+from dragon_exp.tasks.distill.teacher import Teacher
 
 CROPS_FORMAT = 1  # raise it when a crop comes to have other pixels
 HELD_OUT_CROPS = 64  # of each image, at most

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dragon_exp.config.distill import require_extra
-from dragon_exp.data.sources import find_files, remembered, sha256
+from dragon_exp.data.reading.sources import find_files, remembered, sha256
 from dragon_exp.errors import UsageError
 from dragon_exp.runs.console import log
+from dragon_exp.tasks.distill.config import require_extra
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dragon_exp.config.quant import MATRICES
 from dragon_exp.kernels.dropout import drop
 from dragon_exp.kernels.layer import norm, residual, wide
 from dragon_exp.models.base import INIT_STD, StagedModel
 from dragon_exp.models.contracts import Stage
+from dragon_exp.models.dragon.lowbit.config import MATRICES
 
 POSITION_STD = 0.2  # beside about 0.5 for a projected patch
 FAINT = 0.03  # a texture with less contrast stays faint, so that noise is not blown up

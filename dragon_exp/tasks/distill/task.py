@@ -5,10 +5,10 @@ from collections.abc import Mapping
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dragon_exp.data.teacher import Teacher
 from dragon_exp.errors import UsageError
 from dragon_exp.kernels.layer import norm
-from dragon_exp.tasks.contracts import Loss
+from dragon_exp.step.contracts import Loss
+from dragon_exp.tasks.distill.teacher import Teacher
 
 
 def errors(predicted: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:

@@ -10,9 +10,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from dragon_exp.config.distill import TEACHERS, local_teacher, require_extra
-from dragon_exp.data.sources import content_hash, remembered
+from dragon_exp.data.reading.sources import content_hash, remembered
 from dragon_exp.errors import UsageError, suggest
+from dragon_exp.tasks.distill.config import TEACHERS, local_teacher, require_extra
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's, which DINOv2 was trained on
 # All that is read of config.json. Some of its other keys can name code to fetch.

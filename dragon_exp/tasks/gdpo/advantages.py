@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dragon_exp.config.gdpo import GdpoConfig
+from dragon_exp.tasks.gdpo.config import GdpoConfig
 
 EPS = 1e-6
 LOG_RATIO_LIMIT = 20.0

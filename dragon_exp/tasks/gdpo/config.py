@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
-from dragon_exp.config import parallel as kinds
 from dragon_exp.config.fields import MOST_FP32, Custom, Node, execution, result
-from dragon_exp.config.model import DataConfig, LmConfig
+from dragon_exp.data.config import DataConfig, LmConfig
 from dragon_exp.errors import UsageError
+from dragon_exp.parallel import config as kinds
 
 if TYPE_CHECKING:
     from dragon_exp.config.schema import Config

@@ -1,13 +1,13 @@
 """The dataset of `data=sudoku` or `data=prompts`, in the form that the task wants."""
 
-from dragon_exp.config.gdpo import GdpoConfig, PromptsConfig, SudokuConfig
 from dragon_exp.config.schema import Config
-from dragon_exp.data.examples import CompletionDataset, Examples, PromptDataset
-from dragon_exp.data.prompts import PromptFiles
-from dragon_exp.data.sudoku import Sudoku
-from dragon_exp.data.tokenizers import tokenizer_for
+from dragon_exp.data.reading.tokenizers import tokenizer_for
 from dragon_exp.errors import UsageError
 from dragon_exp.runs.stored import Stored
+from dragon_exp.tasks.gdpo.config import GdpoConfig, PromptsConfig, SudokuConfig
+from dragon_exp.tasks.gdpo.examples import CompletionDataset, Examples, PromptDataset
+from dragon_exp.tasks.gdpo.prompts import PromptFiles
+from dragon_exp.tasks.gdpo.sudoku import Sudoku
 
 
 def prompted_dataset(config: Config, source: Stored | None) -> PromptDataset | CompletionDataset:

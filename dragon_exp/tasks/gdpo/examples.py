@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dragon_exp.data.contracts import IGNORE
-from dragon_exp.data.tokenizers import Tokenizer
+from dragon_exp.data.reading.tokenizers import Tokenizer
 
 
 class Example(NamedTuple):

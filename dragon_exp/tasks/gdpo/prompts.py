@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from dragon_exp.config.gdpo import PromptsConfig
-from dragon_exp.data.documents import json_lines
-from dragon_exp.data.examples import Example, Examples
 from dragon_exp.data.order import locate
-from dragon_exp.data.sources import find_files
-from dragon_exp.data.tokenizers import Tokenizer
+from dragon_exp.data.reading.documents import json_lines
+from dragon_exp.data.reading.sources import find_files
+from dragon_exp.data.reading.tokenizers import Tokenizer
 from dragon_exp.errors import UsageError
 from dragon_exp.seeds import derive_seed
+from dragon_exp.tasks.gdpo.config import PromptsConfig
+from dragon_exp.tasks.gdpo.examples import Example, Examples
 
 MAX_RECORDS = 1_000_000
 MAX_CHARACTERS = 2**28

@@ -10,11 +10,11 @@ import torch
 
 from dragon_exp.config.fields import Custom
 from dragon_exp.config.instantiate import instantiate, load_target
-from dragon_exp.data import sudoku
-from dragon_exp.data.examples import Example, Examples
-from dragon_exp.data.prompts import PromptFiles
 from dragon_exp.errors import RunError, UsageError
 from dragon_exp.seeds import seed_generators
+from dragon_exp.tasks.gdpo import sudoku
+from dragon_exp.tasks.gdpo.examples import Example, Examples
+from dragon_exp.tasks.gdpo.prompts import PromptFiles
 
 LARGEST = 1e15  # a reward's square must fit a float with room to spare
 

@@ -2,12 +2,12 @@
 
 from typing import Any, cast
 
-from dragon_exp.callbacks.base import StepCallback
 from dragon_exp.runs.console import log
 from dragon_exp.runs.folder import RunFolder
 from dragon_exp.runs.media import Table
 from dragon_exp.runs.rows import append_row, keep_rows
-from dragon_exp.tasks.gdpo import Gdpo
+from dragon_exp.tasks.gdpo.task import Gdpo
+from dragon_exp.train.callbacks.base import StepCallback
 
 COLUMNS = ("row", "prompt", "answer", "hard_reward", "easy_reward", "advantage")
 

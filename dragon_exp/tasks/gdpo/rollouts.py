@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
-from dragon_exp.data.tokenizers import Tokenizer
+from dragon_exp.data.reading.tokenizers import Tokenizer
 from dragon_exp.kernels.layer import wide
 from dragon_exp.models.contracts import Replayable, Stateful
-from dragon_exp.runtime.generation import PREFILL, Sampling, with_movable_position
+from dragon_exp.tasks.lm.generation import PREFILL, Sampling, with_movable_position
 
 # Logits [B, vocab], and the rows for which they follow the last token so far.
 Reading = Iterator[tuple[Tensor, Sequence[int]]]

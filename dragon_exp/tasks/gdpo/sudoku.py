@@ -8,10 +8,10 @@ import math
 import random
 from functools import cache, lru_cache
 
-from dragon_exp.config.gdpo import SudokuConfig
-from dragon_exp.data.examples import Example, Examples
-from dragon_exp.data.tokenizers import ByteTokenizer
+from dragon_exp.data.reading.tokenizers import ByteTokenizer
 from dragon_exp.seeds import derive_seed
+from dragon_exp.tasks.gdpo.config import SudokuConfig
+from dragon_exp.tasks.gdpo.examples import Example, Examples
 
 BLANK, END = ".", "="
 HELD_OUT_ONE_IN = 8

@@ -8,20 +8,20 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dragon_exp.config.gdpo import GdpoConfig
-from dragon_exp.config.model import DragonConfig
 from dragon_exp.config.schema import Config
+from dragon_exp.data.config import DragonConfig
 from dragon_exp.data.contracts import IGNORE
-from dragon_exp.data.examples import Example, Examples, joined
 from dragon_exp.errors import UsageError
+from dragon_exp.hardware.devices import to_device
 from dragon_exp.models.contracts import Stateful
 from dragon_exp.runs.folder import check_format
-from dragon_exp.runtime.devices import to_device
-from dragon_exp.runtime.rollouts import Answer, log_probabilities, reading, write_answers
 from dragon_exp.seeds import derive_seed
-from dragon_exp.tasks.advantages import Moments, advantages, token_losses
-from dragon_exp.tasks.contracts import Host, Loss, Metric
-from dragon_exp.tasks.rewards import LARGEST, Reward
+from dragon_exp.step.contracts import Host, Loss, Metric
+from dragon_exp.tasks.gdpo.advantages import Moments, advantages, token_losses
+from dragon_exp.tasks.gdpo.config import GdpoConfig
+from dragon_exp.tasks.gdpo.examples import Example, Examples, joined
+from dragon_exp.tasks.gdpo.rewards import LARGEST, Reward
+from dragon_exp.tasks.gdpo.rollouts import Answer, log_probabilities, reading, write_answers
 
 STATE_FORMAT = 1
 

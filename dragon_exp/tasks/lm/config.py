@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from dragon_exp.config.fields import Node, execution
-from dragon_exp.config.model import DragonConfig
+from dragon_exp.data.config import DragonConfig
 from dragon_exp.errors import UsageError
 
 if TYPE_CHECKING:

@@ -8,11 +8,11 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from dragon_exp.data.tokenizers import Tokenizer
+from dragon_exp.data.reading.tokenizers import Tokenizer
 from dragon_exp.errors import UsageError
+from dragon_exp.hardware.devices import autocast
+from dragon_exp.hardware.graphs import Replayed
 from dragon_exp.models.contracts import Replayable, State, Stateful
-from dragon_exp.runtime.devices import autocast
-from dragon_exp.runtime.graphs import Replayed
 
 PREFILL = 1024  # prompt tokens read at once
 CHUNK = 64  # tokens that a GPU writes before the host fetches them

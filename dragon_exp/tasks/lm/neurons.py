@@ -5,15 +5,15 @@ from typing import cast
 import numpy as np
 from torch import Tensor, nn
 
-from dragon_exp.callbacks.base import StepCallback
-from dragon_exp.config.model import DragonConfig
-from dragon_exp.config.neurons import NeuronsConfig
-from dragon_exp.models.activity import add_activity, empty_tally
-from dragon_exp.models.dragon import Dragon
+from dragon_exp.data.config import DragonConfig
+from dragon_exp.hardware.devices import widest_float
+from dragon_exp.models.dragon.activity import add_activity, empty_tally
+from dragon_exp.models.dragon.model import Dragon
 from dragon_exp.runs.media import Histogram
-from dragon_exp.runtime.devices import widest_float
-from dragon_exp.tasks.lm import LanguageModeling
-from dragon_exp.tasks.stream import StreamedLanguageModeling
+from dragon_exp.tasks.lm.config import NeuronsConfig
+from dragon_exp.tasks.lm.task import LanguageModeling
+from dragon_exp.tasks.stream.task import StreamedLanguageModeling
+from dragon_exp.train.callbacks.base import StepCallback
 
 PIECE = 512  # tokens read at once
 ELEMENTS = 2**25  # a pass takes as many rows as keep a neuron-sized tensor below this, or one

@@ -4,16 +4,16 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from dragon_exp.callbacks.base import StepCallback
-from dragon_exp.config.run import SamplesConfig
-from dragon_exp.data.tokenizers import Tokenizer
+from dragon_exp.checkpoint.snapshot import gather_weights
+from dragon_exp.config.sections import SamplesConfig
+from dragon_exp.data.reading.tokenizers import Tokenizer
 from dragon_exp.models.base import evaluating
 from dragon_exp.models.build import construct
-from dragon_exp.parallel.snapshot import gather_weights
 from dragon_exp.runs.console import log
 from dragon_exp.runs.folder import RunFolder
 from dragon_exp.runs.rows import Row, append_row
-from dragon_exp.runtime.generation import Sampling, continue_text
+from dragon_exp.tasks.lm.generation import Sampling, continue_text
+from dragon_exp.train.callbacks.base import StepCallback
 
 
 class Samples(StepCallback):

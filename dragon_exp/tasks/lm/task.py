@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dragon_exp.data.contracts import IGNORE
-from dragon_exp.tasks.contracts import Loss
+from dragon_exp.step.contracts import Loss
 
 
 class LanguageModeling:

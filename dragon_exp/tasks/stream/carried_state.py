@@ -13,13 +13,13 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from dragon_exp.checkpoint.tensors import save_tensors
 from dragon_exp.errors import RunError
 from dragon_exp.models.contracts import Splittable
 from dragon_exp.parallel.base import Strategy
-from dragon_exp.parallel.storage import save_tensors
 from dragon_exp.runs.checkpoints import CARRIED, Checkpoint
 from dragon_exp.runs.folder import check_format
-from dragon_exp.tasks.stream import StreamedLanguageModeling
+from dragon_exp.tasks.stream.task import StreamedLanguageModeling
 
 CARRIED_FORMAT = 1
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from dragon_exp.config.fields import result
-from dragon_exp.config.model import GptConfig, LmConfig, TextConfig
-from dragon_exp.config.parallel import PipelineConfig
+from dragon_exp.data.config import GptConfig, LmConfig, TextConfig
 from dragon_exp.errors import UsageError
+from dragon_exp.parallel.config import PipelineConfig
 
 if TYPE_CHECKING:
     from dragon_exp.config.schema import Config

@@ -6,20 +6,20 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from dragon_exp.config.layout import Layout
-from dragon_exp.config.model import DragonConfig, TextConfig
 from dragon_exp.config.schema import Config
-from dragon_exp.config.stream import stream_of
+from dragon_exp.data.config import DragonConfig, TextConfig
 from dragon_exp.data.contracts import Dataset
 from dragon_exp.data.text import TextDataset
 from dragon_exp.errors import UsageError
+from dragon_exp.hardware.devices import to_device
 from dragon_exp.kernels.layer import wide
 from dragon_exp.models.contracts import Splittable, State, Stateful
-from dragon_exp.models.state_codec import pack_state, unpack_state
+from dragon_exp.models.dragon.lowbit.state_codec import pack_state, unpack_state
+from dragon_exp.parallel.layout import Layout
 from dragon_exp.runs.console import log
-from dragon_exp.runtime.devices import to_device
-from dragon_exp.tasks.contracts import Host, Loss
-from dragon_exp.tasks.lm import LanguageModeling
+from dragon_exp.step.contracts import Host, Loss
+from dragon_exp.tasks.lm.task import LanguageModeling
+from dragon_exp.tasks.stream.config import stream_of
 
 Packed = list[tuple[Tensor, ...]]  # each layer's state as it is stored, rows first
 

@@ -5,7 +5,7 @@ from typing import cast
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from dragon_exp.parallel.base import Strategy
-from dragon_exp.tasks.module import Experiment
+from dragon_exp.train.module import Experiment
 
 
 class StepCallback(Callback):

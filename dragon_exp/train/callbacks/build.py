@@ -6,34 +6,39 @@ from typing import cast
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import Checkpoint
 
-from dragon_exp.callbacks.artifacts import Artifacts, artifact_configs
-from dragon_exp.callbacks.base import StepCallback
-from dragon_exp.callbacks.checkpoints import Checkpoints
-from dragon_exp.callbacks.copy_rows import CopyRows, RunLogger
-from dragon_exp.callbacks.early_stopping import EarlyStopping
-from dragon_exp.callbacks.freezing import Freezing
-from dragon_exp.callbacks.neurons import Neurons
-from dragon_exp.callbacks.profile import Profile
-from dragon_exp.callbacks.progress import ProgressReport
-from dragon_exp.callbacks.record import Record
-from dragon_exp.callbacks.rollouts import Rollouts
-from dragon_exp.callbacks.samples import Samples
-from dragon_exp.callbacks.tensorboard import TensorBoardCopy
-from dragon_exp.callbacks.throughput import Throughput
-from dragon_exp.callbacks.traffic import PipelineTraffic
-from dragon_exp.callbacks.wandb_logger import WandbLogger
 from dragon_exp.config.fields import Custom
-from dragon_exp.config.gdpo import GdpoConfig
 from dragon_exp.config.instantiate import instantiate
-from dragon_exp.config.model import LmConfig
-from dragon_exp.config.neurons import NeuronsConfig
-from dragon_exp.config.parallel import PipelineConfig
-from dragon_exp.config.run import EarlyStoppingConfig, SamplesConfig, TensorBoardConfig, WandbConfig
 from dragon_exp.config.schema import Config
+from dragon_exp.config.sections import (
+    EarlyStoppingConfig,
+    SamplesConfig,
+    TensorBoardConfig,
+    WandbConfig,
+)
+from dragon_exp.data.config import LmConfig
 from dragon_exp.data.contracts import Dataset
 from dragon_exp.data.text import TextDataset
 from dragon_exp.errors import UsageError
+from dragon_exp.parallel.config import PipelineConfig
 from dragon_exp.runs.folder import RunFolder
+from dragon_exp.tasks.distill.artifacts import Artifacts, artifact_configs
+from dragon_exp.tasks.gdpo.config import GdpoConfig
+from dragon_exp.tasks.gdpo.rollout_log import Rollouts
+from dragon_exp.tasks.lm.config import NeuronsConfig
+from dragon_exp.tasks.lm.neurons import Neurons
+from dragon_exp.tasks.lm.samples import Samples
+from dragon_exp.train.callbacks.base import StepCallback
+from dragon_exp.train.callbacks.checkpoints import Checkpoints
+from dragon_exp.train.callbacks.early_stopping import EarlyStopping
+from dragon_exp.train.callbacks.freezing import Freezing
+from dragon_exp.train.callbacks.metrics_file import Record
+from dragon_exp.train.callbacks.pipeline_traffic import PipelineTraffic
+from dragon_exp.train.callbacks.profile import Profile
+from dragon_exp.train.callbacks.progress import ProgressReport
+from dragon_exp.train.callbacks.throughput import Throughput
+from dragon_exp.train.loggers.base import CopyRows, RunLogger
+from dragon_exp.train.loggers.tensorboard import TensorBoardCopy
+from dragon_exp.train.loggers.wandb_logger import WandbLogger
 
 
 def build_logger(config: Config, folder: RunFolder) -> RunLogger | None:

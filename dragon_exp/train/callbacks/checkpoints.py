@@ -15,19 +15,19 @@ from safetensors import SafetensorError
 from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
 
-from dragon_exp.callbacks.base import StepCallback
+from dragon_exp.checkpoint.extra_state import pack, unpack
+from dragon_exp.checkpoint.snapshot import load_optimizer, take_snapshot
+from dragon_exp.checkpoint.tensors import Reader, write_full, write_sharded
 from dragon_exp.config.parse import to_dict
 from dragon_exp.errors import RunError
 from dragon_exp.parallel.base import Strategy
-from dragon_exp.parallel.carried import Block, load_carried, take_carried
-from dragon_exp.parallel.extra_state import pack, unpack
-from dragon_exp.parallel.snapshot import load_optimizer, take_snapshot
-from dragon_exp.parallel.storage import Reader, write_full, write_sharded
 from dragon_exp.runs import checkpoints
 from dragon_exp.runs.console import log
 from dragon_exp.runs.files import sync, system_reason
 from dragon_exp.runs.folder import RunFolder
-from dragon_exp.tasks.module import Experiment, diverged
+from dragon_exp.tasks.stream.carried_state import Block, load_carried, take_carried
+from dragon_exp.train.callbacks.base import StepCallback
+from dragon_exp.train.module import Experiment, diverged
 
 
 class Checkpoints(StepCallback):

@@ -3,10 +3,10 @@
 import math
 from typing import Any
 
-from dragon_exp.callbacks.base import StepCallback
-from dragon_exp.config.run import EarlyStoppingConfig
+from dragon_exp.config.sections import EarlyStoppingConfig
 from dragon_exp.errors import RunError, suggest
-from dragon_exp.tasks.module import Stop
+from dragon_exp.train.callbacks.base import StepCallback
+from dragon_exp.train.module import Stop
 
 
 class EarlyStopping(StepCallback):

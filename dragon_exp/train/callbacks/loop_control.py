@@ -7,9 +7,9 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from dragon_exp.callbacks.base import StepCallback
-from dragon_exp.runtime.signals import Signals
-from dragon_exp.tasks.module import Stop
+from dragon_exp.signals import Signals
+from dragon_exp.train.callbacks.base import StepCallback
+from dragon_exp.train.module import Stop
 
 
 class Pace(StepCallback):

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from dragon_exp.callbacks.base import StepCallback
 from dragon_exp.runs.folder import RunFolder
 from dragon_exp.runs.rows import Row, append_row, read_rows
-from dragon_exp.tasks.module import Experiment
+from dragon_exp.train.callbacks.base import StepCallback
+from dragon_exp.train.module import Experiment
 
 _SUMMARY_SECONDS = 5
 

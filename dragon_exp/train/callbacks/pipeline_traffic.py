@@ -1,7 +1,7 @@
 """The bytes that a step sends along a pipeline."""
 
-from dragon_exp.callbacks.base import StepCallback
-from dragon_exp.parallel.pipeline import PipelineStrategy
+from dragon_exp.parallel.pipeline.base import PipelineStrategy
+from dragon_exp.train.callbacks.base import StepCallback
 
 
 class PipelineTraffic(StepCallback):

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from dragon_exp.callbacks.base import StepCallback
 from dragon_exp.runs.console import log
+from dragon_exp.train.callbacks.base import StepCallback
 
 WARM_UP = 3
 

@@ -10,8 +10,8 @@ from typing import Any
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from dragon_exp.callbacks.base import StepCallback
 from dragon_exp.runs.console import log
+from dragon_exp.train.callbacks.base import StepCallback
 
 _LINE_SECONDS = 10
 

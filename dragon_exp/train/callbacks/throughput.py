@@ -3,11 +3,11 @@
 import time
 from typing import Any, cast
 
-from dragon_exp.callbacks.base import StepCallback
-from dragon_exp.config.model import TextConfig
+from dragon_exp.data.config import TextConfig
 from dragon_exp.data.text import TextDataset
-from dragon_exp.runtime.devices import device_name, memory_mb, reset_peak_memory, wait_for
-from dragon_exp.runtime.flops import flops_per_token, peak_flops
+from dragon_exp.hardware.devices import device_name, memory_mb, reset_peak_memory, wait_for
+from dragon_exp.hardware.flops import flops_per_token, peak_flops
+from dragon_exp.train.callbacks.base import StepCallback
 
 
 class Throughput(StepCallback):

@@ -6,12 +6,12 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
-from dragon_exp.callbacks.base import StepCallback
-from dragon_exp.callbacks.record import plain_row
-from dragon_exp.callbacks.samples import Samples
-from dragon_exp.callbacks.tensorboard import TensorBoardCopy
-from dragon_exp.callbacks.wandb_logger import WandbLogger
 from dragon_exp.lightning_internals import set_logged_step
+from dragon_exp.tasks.lm.samples import Samples
+from dragon_exp.train.callbacks.base import StepCallback
+from dragon_exp.train.callbacks.metrics_file import plain_row
+from dragon_exp.train.loggers.tensorboard import TensorBoardCopy
+from dragon_exp.train.loggers.wandb_logger import WandbLogger
 
 RunLogger = WandbLogger | TensorBoardCopy
 _LONGEST_WAIT_SECONDS = 0.2

@@ -2,8 +2,8 @@
 
 import os
 
-from dragon_exp.config.run import WandbConfig
 from dragon_exp.config.schema import Config
+from dragon_exp.config.sections import WandbConfig
 from dragon_exp.errors import UsageError
 
 LONGEST_TAG = 64

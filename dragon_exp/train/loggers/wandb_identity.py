@@ -10,12 +10,12 @@ from typing import Any, cast
 import yaml
 
 from dragon_exp.config.parse import to_dict
-from dragon_exp.config.run import WandbConfig
 from dragon_exp.config.schema import Config
+from dragon_exp.config.sections import WandbConfig
 from dragon_exp.config.tags import flattened, result_keys
-from dragon_exp.config.wandb import LONGEST_NAME
 from dragon_exp.runs.folder import RunFolder, agent_run
-from dragon_exp.runs.sweep_ledger import job_name
+from dragon_exp.sweep.state import job_name
+from dragon_exp.train.loggers.config import LONGEST_NAME
 
 
 def identity(config: Config, folder: RunFolder, earlier: Mapping[str, Any]) -> dict[str, Any]:

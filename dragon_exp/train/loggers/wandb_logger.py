@@ -11,15 +11,15 @@ import numpy as np
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.loggers.logger import DummyLogger
 
-from dragon_exp.callbacks.wandb_folder import sync_command
 from dragon_exp.config.schema import Config
 from dragon_exp.runs.console import log
 from dragon_exp.runs.folder import RunFolder
 from dragon_exp.runs.media import Histogram, Media, Picture, Table, Video
 from dragon_exp.runs.rows import Row, read_rows
+from dragon_exp.train.loggers.wandb_folder import sync_command
 
 if TYPE_CHECKING:
-    from dragon_exp.callbacks.wandb_session import WandbSession
+    from dragon_exp.train.loggers.wandb_session import WandbSession
 
 # In each row, and so in the summary: the step up to which W&B has every row. W&B's own `_step`
 # cannot say that. It also counts a callback's extra rows, and a resume drops it from the summary.
@@ -61,7 +61,7 @@ class WandbLogger(Logger):
 
     def open(self) -> None:
         with self._harmless():
-            from dragon_exp.callbacks.wandb_session import WandbSession  # wandb takes a second
+            from dragon_exp.train.loggers.wandb_session import WandbSession  # wandb takes a second
 
             self.session = WandbSession(self.config, self.folder)
             self.session.start()

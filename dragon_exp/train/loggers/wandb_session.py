@@ -10,13 +10,13 @@ from typing import Any, cast
 
 import wandb
 
-from dragon_exp.callbacks.wandb_folder import WandbFolder, sync_command
-from dragon_exp.callbacks.wandb_identity import identity
-from dragon_exp.config.run import WandbConfig
 from dragon_exp.config.schema import Config
+from dragon_exp.config.sections import WandbConfig
 from dragon_exp.runs.checkpoints import Checkpoint, without_carried
 from dragon_exp.runs.console import log
 from dragon_exp.runs.folder import RunFolder, agent_run
+from dragon_exp.train.loggers.wandb_folder import WandbFolder, sync_command
+from dragon_exp.train.loggers.wandb_identity import identity
 
 _TIMEOUT_SECONDS = 30
 _SLOWEST_UPLOAD = 1e6  # bytes a second

@@ -4,11 +4,11 @@ from typing import Any
 
 import wandb
 
-from dragon_exp.callbacks.wandb_logger import WandbLogger
-from dragon_exp.callbacks.wandb_session import WandbSession
-from dragon_exp.config.run import WandbConfig
+from dragon_exp.config.sections import WandbConfig
 from dragon_exp.errors import RunError, UsageError
-from dragon_exp.runs.survey import Surveyed
+from dragon_exp.runs.scan import Surveyed
+from dragon_exp.train.loggers.wandb_logger import WandbLogger
+from dragon_exp.train.loggers.wandb_session import WandbSession
 
 # This machine and this command are not the ones that trained.
 _NO_METADATA = {"x_disable_meta": True, "x_disable_stats": True, "disable_git": True}

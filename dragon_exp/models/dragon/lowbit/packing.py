@@ -13,11 +13,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dragon_exp.config.fields import Node
-from dragon_exp.config.model import DragonConfig
-from dragon_exp.config.quant import MEAN_SCALED
+from dragon_exp.data.config import DragonConfig
 from dragon_exp.errors import UsageError
 from dragon_exp.models.contracts import Share
-from dragon_exp.models.quant import LEVELS, Quantized, quantize
+from dragon_exp.models.dragon.lowbit.config import MEAN_SCALED
+from dragon_exp.models.dragon.lowbit.weights import LEVELS, Quantized, quantize
 
 BITS = {"ternary": 2, "binary": 1, "int8": 8, "int4": 4}
 

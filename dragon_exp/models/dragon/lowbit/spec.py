@@ -4,14 +4,14 @@ from typing import Any, cast
 
 from torch import nn
 
-from dragon_exp.config.layout import Layout
-from dragon_exp.config.model import DragonConfig
-from dragon_exp.config.quant import MATRICES, QuantConfig
 from dragon_exp.config.schema import Config
+from dragon_exp.data.config import DragonConfig
 from dragon_exp.data.contracts import Dataset
 from dragon_exp.models.contracts import Stateful
-from dragon_exp.models.packing import packed_bytes
-from dragon_exp.models.state_codec import pack_state
+from dragon_exp.models.dragon.lowbit.config import MATRICES, QuantConfig
+from dragon_exp.models.dragon.lowbit.packing import packed_bytes
+from dragon_exp.models.dragon.lowbit.state_codec import pack_state
+from dragon_exp.parallel.layout import Layout
 
 
 def describe_lowbit(config: Config, model: nn.Module) -> dict[str, Any] | None:
@@ -46,7 +46,7 @@ def lowbit_spec(
     spec = describe_lowbit(config, model)
     if spec is None or cast(DragonConfig, config.model).quant == QuantConfig():
         return spec
-    from dragon_exp.workflows.inventory import saved_tensors
+    from dragon_exp.tracing.saved_tensors import saved_tensors
 
     inventory = saved_tensors(config, layout, dataset)
     kept = (entry["bytes"] for entry in inventory or [] if entry["fate"] == "kept")

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dragon_exp.config.quant import MATRICES, MEAN_SCALED, QuantConfig
-from dragon_exp.kernels import lowbit
 from dragon_exp.kernels.layer import LowBit, Matrices, wide
+from dragon_exp.kernels.lowbit import rounding as lowbit
 from dragon_exp.models.contracts import Share
+from dragon_exp.models.dragon.lowbit.config import MATRICES, MEAN_SCALED, QuantConfig
 
 LEVELS = {"ternary": 1, "binary": 1, **lowbit.LEVELS}
 

@@ -1,0 +1,1 @@
+"""The tensors and state in a checkpoint, written and read on any layout."""

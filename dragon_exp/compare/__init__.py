@@ -1,0 +1,1 @@
+"""Runs side by side, as tables, charts and a page. Imports no torch."""

@@ -1,0 +1,1 @@
+"""From files, downloads and Hugging Face data sets to cached tokens."""

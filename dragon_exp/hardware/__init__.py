@@ -1,0 +1,1 @@
+"""Devices: what a machine has, its memory, and CUDA graphs."""

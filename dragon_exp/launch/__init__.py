@@ -1,0 +1,1 @@
+"""From overrides to running ranks. `run.launch` shows the steps in order."""

@@ -1,0 +1,1 @@
+"""`model.quant`: quantized weights, packed exports and compressed state."""

@@ -1,0 +1,1 @@
+"""Pipeline parallelism: each rank holds a range of layers."""

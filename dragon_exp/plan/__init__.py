@@ -1,0 +1,1 @@
+"""The `plan` command: sizes, memory and traffic before a launch."""

@@ -1,0 +1,1 @@
+"""`task=distill`: a vision Dragon that learns the features of DINOv2."""

@@ -1,0 +1,1 @@
+"""`task=gdpo`: fine-tuning on rewards, and the prompts and puzzles that it reads."""

@@ -1,0 +1,1 @@
+"""`task=lm`: next-token prediction, with its samples and its view of the neurons."""

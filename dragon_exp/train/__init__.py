@@ -1,0 +1,1 @@
+"""What each rank does: the LightningModule, its callbacks and its loggers."""

@@ -1,0 +1,1 @@
+"""The callbacks that every task shares."""

@@ -1,0 +1,1 @@
+"""Weights & Biases and TensorBoard. Each gets a copy of metrics.jsonl."""
