@@ -9,7 +9,7 @@ from dragon_exp.parallel import config as kinds
 
 if TYPE_CHECKING:
     from dragon_exp.config.schema import Config
-    from dragon_exp.parallel.layout import Layout
+    from dragon_exp.config.layout import Layout
 
 
 def offloadable(parallel: kinds.ParallelConfig) -> list[str]:

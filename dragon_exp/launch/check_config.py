@@ -16,7 +16,7 @@ from dragon_exp.models.dragon import config as residual
 from dragon_exp.models.dragon.lowbit import config as quant
 from dragon_exp.optim.config import MuonConfig, NoamConfig
 from dragon_exp.parallel import config as kinds
-from dragon_exp.parallel.layout import Machine, resolve_layout
+from dragon_exp.config.layout import Machine, resolve_layout
 from dragon_exp.tasks.distill import config as distill
 from dragon_exp.tasks.gdpo import config as gdpo
 from dragon_exp.tasks.lm import config as neurons

@@ -15,7 +15,7 @@ from dragon_exp.models.dragon import bdh
 from dragon_exp.optim.build import build_optimizer, muon_matrices
 from dragon_exp.optim.groups import Groups
 from dragon_exp.parallel.build import check_installed, check_support
-from dragon_exp.parallel.layout import Layout
+from dragon_exp.config.layout import Layout
 from dragon_exp.runs.checkpoints import Checkpoint, newest_whole
 from dragon_exp.runs.console import log
 from dragon_exp.runs.folder import RunFolder

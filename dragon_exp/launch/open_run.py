@@ -13,7 +13,7 @@ from dragon_exp.errors import UsageError
 from dragon_exp.launch.check_run import check_launch, check_mode, find_start, has_other_data
 from dragon_exp.launch.resolve_config import check_continuation, pin
 from dragon_exp.launch.spec import describe
-from dragon_exp.parallel.layout import Layout, Machine, resolve_layout
+from dragon_exp.config.layout import Layout, Machine, resolve_layout
 from dragon_exp.runs.checkpoints import Checkpoint, has_saved, list_checkpoints, tidy
 from dragon_exp.runs.console import log, logging_to
 from dragon_exp.runs.files import point, system_reason

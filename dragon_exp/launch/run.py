@@ -10,7 +10,7 @@ from dragon_exp.config.tags import data_keys, result_keys
 from dragon_exp.errors import RunError, UsageError
 from dragon_exp.launch import local_ranks as processes
 from dragon_exp.launch.cluster import Launcher, find_launcher, follow_parent
-from dragon_exp.parallel.layout import resolve_layout
+from dragon_exp.config.layout import resolve_layout
 from dragon_exp.runs.console import log, logging_to
 from dragon_exp.runs.folder import RunFolder
 from dragon_exp.runs.job import Job, Result

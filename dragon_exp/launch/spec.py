@@ -21,7 +21,7 @@ from dragon_exp.models.contracts import Stateful
 from dragon_exp.models.dragon.lowbit.spec import lowbit_spec
 from dragon_exp.optim.build import muon_matrices
 from dragon_exp.optim.groups import Groups
-from dragon_exp.parallel.layout import Layout
+from dragon_exp.config.layout import Layout
 from dragon_exp.step.capture import uses_program
 from dragon_exp.step.stepper import is_deterministic
 from dragon_exp.train.callbacks.build import users_callbacks

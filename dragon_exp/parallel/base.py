@@ -19,7 +19,7 @@ from dragon_exp.models.build import Values
 from dragon_exp.optim.build import build_optimizer, muon_matrices
 from dragon_exp.optim.groups import Groups
 from dragon_exp.optim.optimizers import local
-from dragon_exp.parallel.layout import Layout
+from dragon_exp.config.layout import Layout
 from dragon_exp.parallel.ranks import Ranks
 from dragon_exp.step.gradients import MicroBatch, Sums, add_up
 from dragon_exp.step.objective import Errand, Objective

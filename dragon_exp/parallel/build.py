@@ -13,7 +13,7 @@ from dragon_exp.parallel.ddp import DdpStrategy
 from dragon_exp.parallel.deepspeed.pipeline import DeepSpeedPipelineStrategy
 from dragon_exp.parallel.deepspeed.zero import ZeroStrategy
 from dragon_exp.parallel.fsdp import FsdpStrategy
-from dragon_exp.parallel.layout import Layout, check_split
+from dragon_exp.config.layout import Layout, check_split
 from dragon_exp.parallel.pipeline.torch_engine import TorchPipelineStrategy
 from dragon_exp.parallel.ranks import Ranks
 from dragon_exp.parallel.tensor import TensorDdpStrategy, TensorFsdpStrategy, TensorStrategy

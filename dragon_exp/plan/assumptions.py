@@ -20,7 +20,7 @@ from dragon_exp.data.contracts import Dataset
 from dragon_exp.errors import UsageError
 from dragon_exp.hardware.devices import this_machine
 from dragon_exp.launch.compose_config import checked, configure, find_source
-from dragon_exp.parallel.layout import Layout, Machine, fewest_ranks, resolve_layout
+from dragon_exp.config.layout import Layout, Machine, fewest_ranks, resolve_layout
 from dragon_exp.runs.console import silenced
 from dragon_exp.tasks.distill.dataset import ImageDataset
 from dragon_exp.tasks.stream.config import stream_of

@@ -13,7 +13,7 @@ from dragon_exp.data.config import DragonConfig
 from dragon_exp.errors import UsageError
 from dragon_exp.launch.check_config import check
 from dragon_exp.launch.check_run import check_training
-from dragon_exp.parallel.layout import Layout, Machine, resolve_layout
+from dragon_exp.config.layout import Layout, Machine, resolve_layout
 from dragon_exp.step.capture import uses_program
 from dragon_exp.tracing.fake_tensors import UntraceableError, phantom
 from dragon_exp.tracing.memory_tracker import CUBLAS_WORKSPACE, KINDS

@@ -21,7 +21,7 @@ from dragon_exp.models.dragon.lowbit.spec import describe_lowbit
 from dragon_exp.optim.build import settings_at
 from dragon_exp.optim.groups import Groups
 from dragon_exp.parallel.config import ZeroConfig
-from dragon_exp.parallel.layout import Layout, resolve_layout
+from dragon_exp.config.layout import Layout, resolve_layout
 from dragon_exp.parallel.pipeline.base import cut_stages
 from dragon_exp.parallel.pipeline.timeline import bubble, timeline
 from dragon_exp.plan.assumptions import assumptions, blank_dataset, machine_for

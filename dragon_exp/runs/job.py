@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from dragon_exp.config.schema import Config
-from dragon_exp.parallel.layout import Layout
+from dragon_exp.config.layout import Layout
 from dragon_exp.runs.checkpoints import Checkpoint
 from dragon_exp.runs.folder import RunFolder
 from dragon_exp.runs.stored import Stored

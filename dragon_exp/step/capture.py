@@ -12,7 +12,7 @@ from dragon_exp.config.memory import offloaded
 from dragon_exp.config.schema import Config
 from dragon_exp.errors import UsageError
 from dragon_exp.hardware.graphs import Replayed
-from dragon_exp.parallel.layout import Layout
+from dragon_exp.config.layout import Layout
 from dragon_exp.step.gradients import MicroBatch, Outcome
 from dragon_exp.step.program import TrainingProgram
 

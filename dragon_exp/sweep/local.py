@@ -15,7 +15,7 @@ from dragon_exp.launch import local_ranks as processes
 from dragon_exp.launch.cluster import find_launcher
 from dragon_exp.launch.local_ranks import Slot
 from dragon_exp.launch.run import recording_failure
-from dragon_exp.parallel.layout import Machine, resolve_layout
+from dragon_exp.config.layout import Machine, resolve_layout
 from dragon_exp.runs.console import log
 from dragon_exp.runs.folder import RunFolder, agent_run
 from dragon_exp.runs.job import Outcome

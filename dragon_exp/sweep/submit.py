@@ -19,7 +19,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from dragon_exp.config.schema import Config
 from dragon_exp.errors import RunError, UsageError
 from dragon_exp.launch.run import launch
-from dragon_exp.parallel.layout import Machine
+from dragon_exp.config.layout import Machine
 from dragon_exp.runs.console import log
 from dragon_exp.runs.folder import RunFolder
 from dragon_exp.runs.job import Outcome

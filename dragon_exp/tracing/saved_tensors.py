@@ -15,7 +15,7 @@ from dragon_exp.config.schema import Config
 from dragon_exp.data.config import DragonConfig
 from dragon_exp.data.contracts import Dataset
 from dragon_exp.parallel.config import ParallelConfig
-from dragon_exp.parallel.layout import Layout
+from dragon_exp.config.layout import Layout
 from dragon_exp.tracing.fake_tensors import UntraceableError, is_own_code, phantom
 from dragon_exp.tracing.memory_tracker import Block, Ledger
 from dragon_exp.tracing.tracer import Tracer, passes_of

@@ -18,7 +18,7 @@ from dragon_exp.parallel.build import build_strategy
 from dragon_exp.parallel.config import ZeroConfig
 from dragon_exp.parallel.ddp import DdpStrategy
 from dragon_exp.parallel.deepspeed.zero import bucket_size
-from dragon_exp.parallel.layout import Layout
+from dragon_exp.config.layout import Layout
 from dragon_exp.parallel.pipeline.base import PipelineStrategy
 from dragon_exp.parallel.pipeline.timeline import order_of
 from dragon_exp.parallel.ranks import Ranks

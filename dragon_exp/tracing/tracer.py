@@ -21,7 +21,7 @@ from dragon_exp.models.base import evaluating
 from dragon_exp.models.build import construct
 from dragon_exp.optim.build import apply_settings
 from dragon_exp.parallel.base import Strategy
-from dragon_exp.parallel.layout import Layout
+from dragon_exp.config.layout import Layout
 from dragon_exp.step.build_task import build_task
 from dragon_exp.step.contracts import Committing, Preparing
 from dragon_exp.step.gradients import MicroBatch

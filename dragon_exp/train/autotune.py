@@ -28,7 +28,7 @@ from dragon_exp.optim.optimizers import BuiltinOptimizer
 from dragon_exp.parallel.base import Strategy
 from dragon_exp.parallel.build import build_strategy
 from dragon_exp.parallel.config import DdpConfig
-from dragon_exp.parallel.layout import Layout
+from dragon_exp.config.layout import Layout
 from dragon_exp.parallel.ranks import Ranks
 from dragon_exp.runs.console import log
 from dragon_exp.runs.files import write_json

@@ -15,7 +15,7 @@ from dragon_exp.config.parse import parse, to_dict
 from dragon_exp.config.tags import differences, result_keys
 from dragon_exp.launch.compose_config import checked, configure
 from dragon_exp.models.build import outline
-from dragon_exp.parallel.layout import Machine, resolve_layout
+from dragon_exp.config.layout import Machine, resolve_layout
 from dragon_exp.sweep.bundle_file import read_bundle
 
 CHOICES = [f"{g}={c}" for g, choices in group_choices().items() for c in choices if c != "custom"]

@@ -21,7 +21,7 @@ from dragon_exp.config.parse import hints, known_keys, parse, to_dict
 from dragon_exp.config.schema import CHOICES, Config
 from dragon_exp.errors import suggest
 from dragon_exp.launch.compose_config import checked
-from dragon_exp.parallel.layout import Machine, resolve_layout
+from dragon_exp.config.layout import Machine, resolve_layout
 from tests.support import ROOT
 
 ODD = [

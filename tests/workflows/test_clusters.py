@@ -21,7 +21,7 @@ from dragon_exp.launch import local_ranks as processes
 from dragon_exp.launch import open_run as opening
 from dragon_exp.launch import rendezvous
 from dragon_exp.launch.rendezvous import Peer
-from dragon_exp.parallel.layout import Machine
+from dragon_exp.config.layout import Machine
 from dragon_exp.runs import checkpoints, folder
 from tests.support import Lab, Run, assert_same_result, needs_gpu
 

@@ -15,7 +15,7 @@ from dragon_exp.hardware.flops import flops_per_token
 from dragon_exp.hardware.memory import release_memory
 from dragon_exp.launch.compose_config import checked
 from dragon_exp.models.build import build_model
-from dragon_exp.parallel.layout import Machine, resolve_layout
+from dragon_exp.config.layout import Machine, resolve_layout
 from dragon_exp.tasks.lm.task import LanguageModeling
 from dragon_exp.tracing.saved_tensors import saved_tensors
 from tests.support import Run, needs_gpu

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from dragon_exp.parallel.layout import Layout
+from dragon_exp.config.layout import Layout
 from dragon_exp.parallel.ranks import Ranks
 
 

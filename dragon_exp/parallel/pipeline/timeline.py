@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from dragon_exp.parallel.layout import Layout
+from dragon_exp.config.layout import Layout
 
 
 class Action(NamedTuple):

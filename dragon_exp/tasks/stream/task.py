@@ -15,7 +15,7 @@ from dragon_exp.hardware.devices import to_device
 from dragon_exp.kernels.layer import wide
 from dragon_exp.models.contracts import Splittable, State, Stateful
 from dragon_exp.models.dragon.lowbit.state_codec import pack_state, unpack_state
-from dragon_exp.parallel.layout import Layout
+from dragon_exp.config.layout import Layout
 from dragon_exp.runs.console import log
 from dragon_exp.step.contracts import Host, Loss
 from dragon_exp.tasks.lm.task import LanguageModeling

@@ -11,7 +11,7 @@ from dragon_exp.models.contracts import Stateful
 from dragon_exp.models.dragon.lowbit.config import MATRICES, QuantConfig
 from dragon_exp.models.dragon.lowbit.packing import packed_bytes
 from dragon_exp.models.dragon.lowbit.state_codec import pack_state
-from dragon_exp.parallel.layout import Layout
+from dragon_exp.config.layout import Layout
 
 
 def describe_lowbit(config: Config, model: nn.Module) -> dict[str, Any] | None:
