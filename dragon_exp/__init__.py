@@ -69,10 +69,10 @@ _HOMES = [
     "api",
     "data.contracts",
     "models.contracts",
-    "runtime.memory",
-    "runtime.program",
-    "tasks.contracts",
-    "workflows.trained",
+    "hardware.memory",
+    "step.program",
+    "step.contracts",
+    "inference.trained",
 ]
 
 

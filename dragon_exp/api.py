@@ -9,7 +9,8 @@ from omegaconf import DictConfig
 
 from dragon_exp.config.compose import Sources
 from dragon_exp.config.paths import user_path
-from dragon_exp.launch.compose_config import checked, configure
+from dragon_exp.launch.check_config import check_config
+from dragon_exp.launch.compose_config import compose_config
 from dragon_exp.launch.run import launch
 from dragon_exp.runs.job import Result
 from dragon_exp.runs.stored import find_stored
@@ -28,12 +29,14 @@ def compose(
     if isinstance(overrides, str):
         raise TypeError('compose takes a list of overrides, such as ["optimizer=muon"].')
     sources = Sources(None if config_dir is None else str(user_path(config_dir, "config_dir")))
-    return configure(overrides, sources, trust_code)
+    config = compose_config(overrides, sources, trust_code)
+    check_config(config)
+    return config
 
 
 def train(config: Mapping[Any, Any]) -> Result:
     """Run a config. Bad input raises `UsageError`, and a failed run `RunError`."""
-    return launch(checked(config))
+    return launch(config)
 
 
 def load(

@@ -30,3 +30,12 @@ def _likeness(word: str, option: str) -> float:
         max(difflib.SequenceMatcher(None, a, b).ratio(), _NEAR * (len(a) > 2 and b.startswith(a)))
         for a, b in zip(*parts, strict=True)
     )
+
+
+def require_unicode(text: str, what: str) -> None:
+    """Python passes on the bytes of an argument that it cannot decode as lone surrogates."""
+    if found := re.search("[\ud800-\udfff]", text):
+        raise UsageError(
+            f"{what} {text[:40]!a} is not UTF-8 at character {found.start() + 1}. Convert it, "
+            "or set the terminal to UTF-8."
+        )

@@ -6,10 +6,10 @@ from contextlib import suppress
 import pytest
 from hypothesis import HealthCheck, settings
 
-from dragon_exp import startup_gc as collector
+from dragon_exp import startup_gc
 from dragon_exp.cli import main
 
-collector.starting()
+startup_gc.starting()
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the models are tiny, and tests run side by side
 if sys.platform == "linux":
@@ -32,7 +32,7 @@ settings.load_profile("quick")
 
 
 def pytest_collection_finish():
-    collector.started()
+    startup_gc.started()
 
 
 @pytest.fixture(scope="session")

@@ -11,11 +11,11 @@ import pytest
 import dragon_exp
 from dragon_exp.cli import main
 from dragon_exp.cli.options import COMMANDS
+from dragon_exp.config.choices import choice_classes
 from dragon_exp.config.compose import group_choices
 from dragon_exp.config.fields import keys_of
 from dragon_exp.config.parse import hints, known_keys, to_dict
-from dragon_exp.config.schema import CHOICES, Config
-from dragon_exp.optim.config import GroupConfig
+from dragon_exp.config.schema import Config, GroupConfig
 from tests.support import ROOT
 
 TINY = ["debug=smoke", "trainer.accelerator=cpu", "trainer.max_steps=1", "callbacks.samples=null"]
@@ -52,7 +52,7 @@ def table(prefix, classes):
 def keys_page():
     parts = [HEADER, table("", {"": Config}) + "\n"]
     for name, hint in hints(Config).items():
-        classes = {"": GroupConfig} if name == "groups" else CHOICES.get(name, {"": hint})
+        classes = {"": GroupConfig} if name == "groups" else choice_classes().get(name, {"": hint})
         if all(map(dataclasses.is_dataclass, classes.values())):
             prefix = f"{name}.NAME." if name in ("groups", "callbacks") else f"{name}."
             parts.append(f"## {name}\n\n{table(prefix, classes)}\n")

@@ -8,7 +8,7 @@ import dragon_exp
 from dragon_exp import RunError
 from dragon_exp.data.build import build_dataset
 from dragon_exp.kernels.dropout import row_keys
-from dragon_exp.launch.compose_config import checked
+from dragon_exp.launch.check_config import check_config
 from dragon_exp.models.build import build_model
 from tests.support import Run, assert_identical, assert_same_result
 
@@ -18,7 +18,7 @@ def test_a_run_equals_a_plain_loop(lab, by_value):
     more = ["schedule=constant", "data.micro_batch_size=2", "groups.lm_head.lr_scale=0.5"]
     more += ["groups.lm_head.weight_decay=0", "seed=3", "optimizer.betas=[0.8,0.9]"]
     more += ["optimizer.clip_norm=null", "optimizer.clip_value=0.001"] if by_value else []
-    run, config = lab.train(*more), checked(dragon_exp.compose(lab.overrides(*more)))
+    run, config = lab.train(*more), check_config(dragon_exp.compose(lab.overrides(*more)))
 
     dataset, model = build_dataset(config), build_model(config.model, 256, 3)
     model.executor = "dense"

@@ -8,8 +8,8 @@ from safetensors import safe_open
 
 import dragon_exp
 from dragon_exp import UsageError
+from dragon_exp.inference.evaluate import evaluate
 from dragon_exp.inference.export import export
-from dragon_exp.inference.trained import evaluate
 from dragon_exp.models.dragon.lowbit.config import MATRICES
 from dragon_exp.runs.stored import find_stored
 from tests.support import DEVICES, assert_identical, assert_same_result, needs_gpu

@@ -1,7 +1,8 @@
 """A run's state by parameter name, whatever the layout, and back."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 import torch.distributed as dist
@@ -13,6 +14,7 @@ from dragon_exp.checkpoint.tensors import Reader
 from dragon_exp.errors import RunError
 from dragon_exp.hardware.devices import host_copy
 from dragon_exp.parallel.base import Strategy
+from dragon_exp.runs.checkpoints import Checkpoint
 
 _NUMBERS = {"int": int, "float": float, "bool": bool}
 
@@ -107,3 +109,14 @@ def _slice(whole: Tensor, mesh: DeviceMesh, rank: int) -> DTensor:
     part = host_copy(whole.narrow(axis, start, min(size, whole.shape[axis] - start)))
     stride = torch.empty(whole.shape, device="meta").stride()
     return DTensor.from_local(part, mesh, [Shard(axis)], shape=whole.shape, stride=stride)
+
+
+@runtime_checkable
+class HasRankState(Protocol):
+    """A task with state that is too large to send to rank 0, so each rank saves its own part."""
+
+    def snapshot_rank_state(self, strategy: Strategy, copy: bool) -> Callable[[Path], None] | None:
+        """A function that writes the part into a folder. `copy` if training goes on meanwhile."""
+
+    def load_rank_state(self, strategy: Strategy, checkpoint: Checkpoint) -> None:
+        """Read this rank's part, from files that any layout may have written."""

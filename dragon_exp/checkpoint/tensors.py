@@ -17,12 +17,12 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from dragon_exp.config.fields import Node
+from dragon_exp.config.schema import ModelConfig
 from dragon_exp.errors import UsageError
 from dragon_exp.models.build import Weights
 from dragon_exp.models.dragon.bdh import read_state_dict
 from dragon_exp.models.dragon.lowbit.packing import unpack_weights
-from dragon_exp.runs.stored import Stored
+from dragon_exp.runs.stored import StoredModel
 
 PARTS = ("model", "optimizer", "extra")
 _METADATA = ".metadata"
@@ -85,7 +85,7 @@ class Reader:
         return {name: self.read(part, name) for name in self.shapes(part)}
 
 
-def read_weights(stored: Stored, into: Node | None = None) -> Weights:
+def read_weights(stored: StoredModel, into: ModelConfig | None = None) -> Weights:
     """The state dict, unpacked for the model `into`, which by default is the stored one."""
     path = stored.path
     if stored.kind == "checkpoint":

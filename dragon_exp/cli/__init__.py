@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from dragon_exp import startup_gc as collector
+from dragon_exp import startup_gc
 from dragon_exp.cli.options import COMMANDS
 from dragon_exp.config.paths import user_path
 from dragon_exp.errors import RunError, UsageError, suggest
@@ -18,7 +18,7 @@ from dragon_exp.errors import RunError, UsageError, suggest
 
 def main(argv: Sequence[str] | None = None) -> int:
     if argv is None:
-        collector.starting()
+        startup_gc.starting()
     arguments = list(sys.argv[1:] if argv is None else argv)
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from dragon_exp.cli.options import PROGRAM
-from dragon_exp.compare.tables import Column, as_text
+from dragon_exp.compare.text_table import Column, as_text
 from dragon_exp.runs.console import log
 
 

@@ -6,11 +6,12 @@ from typing import Any
 from dragon_exp.cli.options import Parser, command_parser
 from dragon_exp.cli.output import write_output
 from dragon_exp.compare.comparison import compare
-from dragon_exp.compare.tables import as_csv, as_text, group_columns, one_line, run_columns
+from dragon_exp.compare.tables import as_csv, group_columns, run_columns
+from dragon_exp.compare.text_table import as_text, one_line
 from dragon_exp.config.paths import user_path
 from dragon_exp.errors import UsageError
 from dragon_exp.runs.console import log
-from dragon_exp.runs.scan import survey
+from dragon_exp.runs.scan import scan_runs
 
 
 def parser() -> Parser:
@@ -34,7 +35,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     for flag, name in (("--csv", options.csv), ("--html", options.html)):
         if name is not None and user_path(name, flag).is_dir():
             raise UsageError(f"{flag} {name} is a folder. Name a file, or put {flag} last.")
-    comparison = compare(survey(options.dirs))
+    comparison = compare(scan_runs(options.dirs))
     for warning in comparison.warnings:
         log.warning(warning)
     if options.html:

@@ -6,10 +6,10 @@ from typing import Any
 
 from dragon_exp.cli.options import Parser, add_run, command_parser
 from dragon_exp.cli.output import write_output
-from dragon_exp.compare.tables import Column, as_text, one_line
+from dragon_exp.compare.text_table import Column, as_text, one_line
 from dragon_exp.config.paths import user_path
 from dragon_exp.errors import UsageError
-from dragon_exp.runs.stored import Stored, find_stored
+from dragon_exp.runs.stored import StoredModel, find_stored
 
 _PLOT_KINDS = (".png", ".svg", ".pdf")
 
@@ -45,7 +45,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     given = {key: value for key, value in keys.items() if value is not None}
     if options.by_position:
         return _by_position(stored, given, options)
-    from dragon_exp.inference.trained import evaluate
+    from dragon_exp.inference.evaluate import evaluate
 
     return evaluate(
         stored, options.device, options.data, given, options.trust_code, options.overrides
@@ -66,7 +66,7 @@ def _check(options: argparse.Namespace) -> None:
 
 
 def _by_position(
-    stored: Stored, data_keys: dict[str, Any], options: argparse.Namespace
+    stored: StoredModel, data_keys: dict[str, Any], options: argparse.Namespace
 ) -> dict[str, Any]:
     beside = options.beside or []
     runs = [stored, *map(find_stored, beside)]

@@ -92,6 +92,7 @@ def sources_of(options: argparse.Namespace) -> "Sources":
 
 
 def config_of(options: argparse.Namespace) -> "Config":
-    from dragon_exp.launch.compose_config import checked, configure
+    from dragon_exp.launch.check_config import check_config
+    from dragon_exp.launch.compose_config import compose_config
 
-    return checked(configure(options.overrides, sources_of(options), options.trust_code))
+    return check_config(compose_config(options.overrides, sources_of(options), options.trust_code))

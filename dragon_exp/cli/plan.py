@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from dragon_exp.cli.options import Parser, add_config, command_parser, sources_of
-from dragon_exp.compare.tables import Column, as_text, one_line
+from dragon_exp.compare.text_table import Column, as_text, one_line
 
 Report = dict[str, Any]
 WIDTH = 88  # of a timeline

@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from dragon_exp.cli.options import Parser, command_parser
-from dragon_exp.runs.scan import survey
+from dragon_exp.runs.scan import scan_runs
 
 
 def parser() -> Parser:
@@ -14,8 +14,8 @@ def parser() -> Parser:
 
 
 def run(options: argparse.Namespace) -> dict[str, Any]:
-    runs = survey(options.dirs)
-    from dragon_exp.train.loggers.wandb_sync import sync  # imports torch
+    runs = scan_runs(options.dirs)
+    from dragon_exp.training.loggers.wandb_sync import sync  # imports torch
 
     return {"runs": [{"dir": str(each.folder.path), **sync(each)} for each in runs]}
 

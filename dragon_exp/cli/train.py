@@ -7,9 +7,8 @@ from importlib import metadata
 from dragon_exp.cli.closing import continuation, print_next, shown
 from dragon_exp.cli.options import COMMANDS, PROGRAM, Parser, add_config, config_of
 from dragon_exp.config.compose import SWEEPS, group_choices
-from dragon_exp.config.instantiate import custom_nodes
+from dragon_exp.config.custom import custom_nodes
 from dragon_exp.config.schema import Config
-from dragon_exp.data.config import TextConfig
 from dragon_exp.errors import UsageError
 from dragon_exp.launch.cluster import Launcher, find_launcher
 from dragon_exp.launch.run import launch
@@ -111,7 +110,7 @@ def _close(
     path = shown(result.dir)
     own = ["--config-dir", options.config_dir] if options.config_dir else []
     own = [*own, "--trust-code"] if any(custom_nodes(config)) else []
-    is_text = isinstance(config.data, TextConfig)
+    is_text = config.data.seq_len is not None
     commands = [
         *([continuation(options, path)] if result.status == "stopped" else []),
         *([["generate", path, "--prompt", "The ", "--tokens", "300", *own]] if is_text else []),

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from dragon_exp.compare.settings import Settings, differing
-from dragon_exp.runs.scan import Surveyed
+from dragon_exp.runs.scan import ScannedRun
 
 Entry = dict[str, Any]
 FOLDED = (
@@ -31,13 +31,13 @@ class Comparison:
     runs: list[Entry]
     groups: list[Entry]
     warnings: list[str]
-    sources: list[Surveyed]
+    sources: list[ScannedRun]
 
     def report(self) -> dict[str, list[Entry]]:
         return {"runs": self.runs, "groups": self.groups}
 
 
-def compare(sources: Sequence[Surveyed]) -> Comparison:
+def compare(sources: Sequence[ScannedRun]) -> Comparison:
     root = Path(os.path.commonpath([source.folder.path.parent for source in sources]))
     settings = [Settings(source) for source in sources]
     result, execution = differing(settings)
@@ -70,7 +70,7 @@ def _rank(loss: float | None) -> float:
     return math.inf if loss is None else loss
 
 
-def _entry(source: Surveyed, settings: Settings, root: Path, keys: Sequence[str]) -> Entry:
+def _entry(source: ScannedRun, settings: Settings, root: Path, keys: Sequence[str]) -> Entry:
     last, best = source.metrics()
     step, tokens, seconds = (last.get(k) for k in ("step", "train/tokens", "perf/train_seconds"))
     return {
@@ -96,7 +96,7 @@ def _entry(source: Surveyed, settings: Settings, root: Path, keys: Sequence[str]
     }
 
 
-def _skipped(source: Surveyed) -> str | None:
+def _skipped(source: ScannedRun) -> str | None:
     if not source.skipped or source.status == "running":  # its last line may be half written
         return None
     count, first = len(source.skipped), min(source.skipped)

@@ -5,7 +5,8 @@ from html import escape
 
 from dragon_exp.compare.charts import Series, draw, read_curves
 from dragon_exp.compare.comparison import Comparison
-from dragon_exp.compare.tables import Column, group_columns, one_line, run_columns
+from dragon_exp.compare.tables import group_columns, run_columns
+from dragon_exp.compare.text_table import Column, one_line
 
 _COLOURS = [
     *("#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7"),

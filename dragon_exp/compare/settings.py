@@ -7,9 +7,9 @@ from typing import Any
 
 from dragon_exp.config.fields import keys_of
 from dragon_exp.config.parse import to_dict
+from dragon_exp.config.schema import GroupConfig
 from dragon_exp.config.tags import result_keys
-from dragon_exp.optim.config import GroupConfig
-from dragon_exp.runs.scan import Surveyed
+from dragon_exp.runs.scan import ScannedRun
 
 FINGERPRINT = "data.fingerprint"
 _ORDER = "the order of groups"
@@ -21,7 +21,7 @@ _BOOKKEEPING = ("data.cache_dir", "trainer.stop_at", "trainer.max_time")
 class Settings:
     """A run's keys, flat, by their tags."""
 
-    def __init__(self, run: Surveyed) -> None:
+    def __init__(self, run: ScannedRun) -> None:
         config = run.config
         self.result: dict[str, Any] = {}
         self.content: dict[str, Any] = {}  # these name the data, which the fingerprint stands for

@@ -3,22 +3,13 @@
 import csv
 import io
 import json
-import re
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
-
-from rich.cells import cell_len
+from typing import Any
 
 from dragon_exp.compare.comparison import Entry
-from dragon_exp.runs.console import printable
+from dragon_exp.compare.text_table import Column
 
 _FORMULA = ("=", "+", "-", "@", "\t", "\r", "\n")
-
-
-class Column(NamedTuple):
-    heading: str
-    cells: list[str]
-    is_figure: bool = False
 
 
 def run_columns(runs: Sequence[Entry]) -> list[Column]:
@@ -92,21 +83,6 @@ def _form(value: float, form: str) -> str:
     if form != "loss":
         return form
     return ".4f" if value == 0 or 0.01 <= abs(value) < 1e4 else ".2e"
-
-
-def one_line(text: str) -> str:
-    return printable(re.sub(r"[\t\n]", lambda found: repr(found[0])[1:-1], text))
-
-
-def as_text(columns: Sequence[Column]) -> str:
-    """No cell is cut or wrapped, so a name can be copied and a line found with grep."""
-    padded = []
-    for heading, cells, is_figure in columns:
-        texts = [one_line(text) for text in (heading, *cells)]
-        width = max(map(cell_len, texts))
-        gaps = ((text, " " * (width - cell_len(text))) for text in texts)
-        padded.append([gap + text if is_figure else text + gap for text, gap in gaps])
-    return "\n".join("  ".join(line).rstrip() for line in zip(*padded, strict=True))
 
 
 def as_csv(runs: Sequence[Entry]) -> str:

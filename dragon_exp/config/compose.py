@@ -18,10 +18,11 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.core.plugins import Plugins
 from omegaconf import DictConfig, OmegaConf, open_dict
 
+from dragon_exp.config.choices import choice_classes
 from dragon_exp.config.hydra_errors import explained
 from dragon_exp.config.parse import alternatives, hint_of, to_dict
 from dragon_exp.config.paths import user_path
-from dragon_exp.config.schema import CHOICES, Config
+from dragon_exp.config.schema import Config
 from dragon_exp.config.yaml_files import FileSource, read_yaml
 from dragon_exp.errors import UsageError, suggest
 
@@ -135,9 +136,9 @@ def _substitute(value: Any, pattern: str, replacement: str) -> Any:
 def _register_schemas() -> None:
     """Offer each dataclass's defaults to the YAML files, as `base_NAME`."""
     store = ConfigStore.instance()
-    top = {key: value for key, value in to_dict(Config()).items() if key not in CHOICES}
+    top = {key: value for key, value in to_dict(Config()).items() if key not in choice_classes()}
     store.store(name="base_config", node={**top, "callbacks": {}})
-    for group, choices in CHOICES.items():
+    for group, choices in choice_classes().items():
         for name, cls in choices.items():
             store.store(group=group, name=f"base_{name}", node=to_dict(cls()))
 

@@ -42,19 +42,3 @@ def _field(default: Any, key: Key) -> Any:
 def keys_of(node: Any) -> dict[str, Key]:
     """The declared keys of a schema class or instance."""
     return {f.name: f.metadata["key"] for f in dataclasses.fields(node) if "key" in f.metadata}
-
-
-@dataclass
-class Node:
-    """One choice of a config group. Stored runs know a built-in by `name`, not by module path."""
-
-    name: str = ""
-
-
-@dataclass
-class Custom(Node):
-    """A user's own class. Keys that the schema does not know go to its constructor."""
-
-    name: str = "custom"
-    _target_: str = ""
-    arguments: dict[str, Any] = field(default_factory=dict)

@@ -3,15 +3,13 @@
 import inspect
 import logging
 import traceback
-from collections.abc import Iterator
 from typing import Any
 
 import hydra.utils
 from hydra.errors import InstantiationException
 
 from dragon_exp.config.compose import escaped
-from dragon_exp.config.fields import Custom
-from dragon_exp.config.schema import Config
+from dragon_exp.config.custom import Custom
 from dragon_exp.errors import UsageError
 
 # It would print its own account of a target that fails to load, before ours.
@@ -51,19 +49,3 @@ def instantiate(node: Custom, key: str, *args: Any, **offered: Any) -> Any:
     except TypeError as error:
         raise UsageError(f"The keys of {key} do not fit {node._target_}: {error}.") from None
     return target(*call.args, **call.kwargs)
-
-
-def custom_nodes(config: Config) -> Iterator[tuple[str, Custom]]:
-    """Each node that names a user's class, with its key."""
-    nodes = vars(config) | {f"callbacks.{name}": node for name, node in config.callbacks.items()}
-    nodes |= {f"task.{name}": node for name, node in vars(config.task).items()}  # rewards
-    return ((key, node) for key, node in nodes.items() if isinstance(node, Custom))
-
-
-def require_trust(node: object, source: object, trusted: bool) -> None:
-    """A stored config may name any code, so only its user can allow the import."""
-    if isinstance(node, Custom) and not trusted:
-        raise UsageError(
-            f"Opening {source} would import and run {node._target_}. If you trust it, pass "
-            "--trust-code (in Python, trust_code=True)."
-        )

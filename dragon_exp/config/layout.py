@@ -2,11 +2,8 @@
 
 from dataclasses import dataclass
 
-from dragon_exp.config.memory import check_offload
-from dragon_exp.config.schema import Config
-from dragon_exp.data.config import DragonConfig, SizedModel, TextConfig
+from dragon_exp.config.schema import Config, ParallelConfig
 from dragon_exp.errors import UsageError
-from dragon_exp.parallel import config as kinds
 
 
 @dataclass(frozen=True)
@@ -58,13 +55,11 @@ def resolve_layout(config: Config, machine: Machine) -> Layout:
     accelerator, note = _accelerator(config, machine)
     devices = _devices(parallel, accelerator, machine)
     world = devices * parallel.num_nodes
-    stages = parallel.pipeline_stages if isinstance(parallel, kinds.PipelineConfig) else 1
-    virtual = parallel.virtual_stages if isinstance(parallel, kinds.InterleavedConfig) else 1
-    tensor = _tensor_size(parallel, world)
-    _divides(stages, "parallel.pipeline_stages", world, "the number of ranks")
-    _divides(tensor, "parallel.tensor_size", world, "the number of ranks")
+    (stages, virtual), tensor = parallel.pipeline_shape(), parallel.tensor_ranks(world)
+    check_divides(stages, "parallel.pipeline_stages", world, "the number of ranks")
+    check_divides(tensor, "parallel.tensor_size", world, "the number of ranks")
     data = world // (tensor * stages)
-    _check_model(config, tensor, stages * virtual)
+    parallel.check_sizes(config, tensor)
 
     backend: str = parallel.backend
     if backend == "auto":
@@ -77,19 +72,9 @@ def resolve_layout(config: Config, machine: Machine) -> Layout:
             f"parallel={parallel.name} with {devices} devices needs as many GPUs, and there are "
             f"{machine.gpus}. Lower parallel.devices,{share} or set trainer.accelerator=cpu."
         )
-    if accelerator == "cuda" and backend == "gloo" and stages > 1:
-        raise UsageError(
-            "gloo cannot send CUDA tensors down a pipeline. Use parallel.backend=nccl."
-        )
-    shares_weights = getattr(parallel, "zero_stage", None) == 3 and world > 1
-    if accelerator == "cuda" and backend == "gloo" and shares_weights:
-        # It stages CUDA tensors through the host, and copies a rank's own gradient over the sum.
-        raise UsageError(
-            "DeepSpeed's ZeRO 3 sums CUDA gradients wrongly on gloo. Use parallel.backend=nccl, "
-            "parallel.zero_stage=2 or parallel=fsdp."
-        )
-
-    check_offload(config, accelerator)
+    if accelerator == "cuda" and backend == "gloo":
+        parallel.check_cuda_on_gloo(world)
+    _check_offload(config, accelerator)
 
     precision: str = config.trainer.precision
     if precision == "auto":
@@ -108,22 +93,10 @@ def resolve_layout(config: Config, machine: Machine) -> Layout:
         tensor,
         stages,
         virtual,
-        _shard_size(parallel, devices, data),
+        parallel.shard_ranks(devices, data),
         _micro_batch_size(config, data, stages, virtual),
         note,
     )
-
-
-def fewest_ranks(parallel: kinds.ParallelConfig) -> int:
-    """The fewest ranks that make the layout real."""
-    if isinstance(parallel, kinds.PipelineConfig):
-        return parallel.pipeline_stages
-    if isinstance(parallel, kinds.TensorConfig):
-        size = 2 if parallel.tensor_size == "auto" else parallel.tensor_size
-        return size * (2 if isinstance(parallel, kinds.HybridConfig) else 1)
-    if isinstance(parallel, kinds.HsdpConfig):
-        return 2 * (2 if parallel.shard_size == "auto" else parallel.shard_size)
-    return 1 if parallel.name == "single" else 2
 
 
 def _accelerator(config: Config, machine: Machine) -> tuple[str, str | None]:
@@ -135,7 +108,7 @@ def _accelerator(config: Config, machine: Machine) -> tuple[str, str | None]:
         )
     if asked == "cpu" or found == "cpu" or parallel.name == "single":
         return (found if asked == "auto" else asked), None
-    stages = getattr(parallel, "pipeline_stages", 1)
+    stages, _ = parallel.pipeline_shape()
     if found == "mps":
         why = f"parallel={parallel.name} does not run on MPS"
     elif machine.gpus * parallel.num_nodes < stages and not machine.launched:
@@ -147,7 +120,7 @@ def _accelerator(config: Config, machine: Machine) -> tuple[str, str | None]:
     raise UsageError(f"{why}. Set trainer.accelerator=cpu, or parallel=single.")
 
 
-def _devices(parallel: kinds.ParallelConfig, accelerator: str, machine: Machine) -> int:
+def _devices(parallel: ParallelConfig, accelerator: str, machine: Machine) -> int:
     if parallel.name == "single":
         return 1
     if parallel.devices != "auto":
@@ -156,59 +129,7 @@ def _devices(parallel: kinds.ParallelConfig, accelerator: str, machine: Machine)
         return machine.launched
     if accelerator == "cuda":
         return machine.gpus
-    return -(-fewest_ranks(parallel) // parallel.num_nodes)
-
-
-def _tensor_size(parallel: kinds.ParallelConfig, world: int) -> int:
-    if not isinstance(parallel, kinds.TensorConfig):
-        return 1
-    if isinstance(parallel, kinds.HybridConfig):
-        return min(2, world) if parallel.tensor_size == "auto" else parallel.tensor_size
-    if parallel.tensor_size not in ("auto", world):
-        raise UsageError(
-            f"parallel=tensor splits over all {world} ranks, not parallel.tensor_size="
-            f"{parallel.tensor_size}. Make them equal, or use parallel=hybrid."
-        )
-    return world
-
-
-def _shard_size(parallel: kinds.ParallelConfig, devices: int, data: int) -> int:
-    if not isinstance(parallel, kinds.HsdpConfig):
-        return data if getattr(parallel, "data_parallel", parallel.name) == "fsdp" else 1
-    size = parallel.shard_size
-    if size == "auto":
-        size = devices if parallel.num_nodes > 1 else min(2, data)
-    _divides(size, "parallel.shard_size", data, "the number of ranks")
-    return size
-
-
-def _check_model(config: Config, tensor: int, ranges: int) -> None:
-    model, parallel = config.model, config.parallel
-    if isinstance(model, SizedModel) and model.n_layer < ranges:
-        raise UsageError(
-            f"parallel={parallel.name} cuts the layers into {ranges} ranges, but model.n_layer is "
-            f"{model.n_layer}. Use fewer stages or more layers."
-        )
-    if not isinstance(parallel, kinds.TensorConfig):
-        return
-    if isinstance(model, DragonConfig):
-        check_split(parallel, tensor, model.n_head, model.n_neurons // model.n_head)
-    if parallel.sequence_parallel and isinstance(config.data, TextConfig):
-        _divides(tensor, "parallel.tensor_size", config.data.seq_len, "data.seq_len")
-
-
-def check_split(parallel: kinds.TensorConfig, ranks: int, heads: int, neurons: int) -> None:
-    """Refuse a partition that `heads` heads of `neurons` neurons each do not allow."""
-    if parallel.partition == "head_aligned" and heads % ranks:
-        raise UsageError(
-            f"{ranks} ranks cannot each hold whole heads of model.n_head={heads}. "
-            "Change either, or set parallel.partition=contiguous."
-        )
-    if parallel.partition == "contiguous" and neurons % (2 * ranks):
-        raise UsageError(
-            f"{ranks} ranks cannot split a head's {neurons} neurons between rotary pairs. "
-            f"Make model.n_neurons a multiple of {2 * ranks * heads}."
-        )
+    return -(-parallel.fewest_ranks // parallel.num_nodes)
 
 
 def _micro_batch_size(config: Config, data: int, stages: int, virtual: int) -> int:
@@ -219,10 +140,10 @@ def _micro_batch_size(config: Config, data: int, stages: int, virtual: int) -> i
             "data.micro_batch_size to a number, or to null for two micro-batches a stage."
         )
     micro = asked if isinstance(asked, int) else None
-    _divides(data, "the number of data-parallel ranks", batch, "data.batch_size")
+    check_divides(data, "the number of data-parallel ranks", batch, "data.batch_size")
     share = batch // data
     if micro is not None:
-        _divides(micro, "data.micro_batch_size", share, "a rank's share of data.batch_size")
+        check_divides(micro, "data.micro_batch_size", share, "a rank's share of data.batch_size")
     # A pipeline needs a micro-batch for each stage, and idles less with twice as many.
     counts = [
         count
@@ -241,8 +162,37 @@ def _micro_batch_size(config: Config, data: int, stages: int, virtual: int) -> i
     return micro
 
 
-def _divides(part: int, part_name: str, whole: int, whole_name: str) -> None:
+def check_divides(part: int, part_name: str, whole: int, whole_name: str) -> None:
     if whole % part:
         raise UsageError(
             f"{whole_name} ({whole}) must be a multiple of {part_name} ({part}). Change either."
+        )
+
+
+def offloaded(config: Config) -> set[str]:
+    """Which of `activations`, `optimizer` and `parameters` are kept on the host."""
+    asked: str = config.memory.offload
+    parts = set(config.parallel.offloadable) if asked == "all" else {asked} - {"none"}
+    return parts | {"optimizer"} if "parameters" in parts else parts
+
+
+def _check_offload(config: Config, accelerator: str) -> None:
+    asked, possible = config.memory.offload, config.parallel.offloadable
+    if asked == "none":
+        return
+    if asked not in (*possible, "all"):
+        where = "fsdp, hsdp, hybrid or ZeRO 3" if asked == "parameters" else "deepspeed_zero"
+        raise UsageError(
+            f"memory.offload={asked} needs parallel={where}. This layout can offload "
+            f"{' or '.join(possible)}."
+        )
+    if config.trainer.compile and "activations" in offloaded(config):
+        raise UsageError(
+            f"memory.offload={asked} would save no activations, since a compiled pass hands them "
+            "over only at its end. Set trainer.compile=false, or use memory.recompute_every=1."
+        )
+    if accelerator != "cuda":
+        raise UsageError(
+            f"memory.offload={asked} moves tensors from a CUDA GPU to the host, and this run is "
+            f"on {accelerator}. Set memory.offload=none, and try memory.recompute_every=1."
         )

@@ -15,11 +15,11 @@ from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any, Literal
 
-from dragon_exp.config.fields import Custom, Key, Node, keys_of
-from dragon_exp.config.schema import CHOICES, Config
+from dragon_exp.config.choices import choice_classes
+from dragon_exp.config.custom import Custom
+from dragon_exp.config.fields import Key, keys_of
+from dragon_exp.config.schema import Config, GroupConfig, Node
 from dragon_exp.errors import UsageError, suggest
-from dragon_exp.models.dragon.lowbit.config import QuantConfig
-from dragon_exp.optim.config import GroupConfig
 
 _LIMITS = {
     "least": ("at least", operator.ge),
@@ -52,7 +52,7 @@ def parse(raw: Mapping[str, Any]) -> Config:
 def parse_choice(group: str, raw: Any, path: str, default: str | None = None) -> Any:
     """The choice of `group` that a mapping, or a bare name, selects."""
     raw = {"name": raw} if isinstance(raw, str) else _mapping(raw, path)
-    choices = CHOICES[group]
+    choices = choice_classes()[group]
     if "_target_" in raw and "custom" in choices:
         if not raw["_target_"] or not isinstance(raw["_target_"], str):
             raise UsageError(f"Name your class, as in {path}._target_=my_package.MyClass.")
@@ -86,11 +86,14 @@ def to_dict(node: Any) -> Any:
 def known_keys() -> dict[str, Any]:
     """The type of each dotted key of any choice. `*` stands for a group's or callback's name."""
     owners: list[tuple[str, Any]] = [("", Config), ("groups.*.", GroupConfig)]
-    owners.append(("model.quant.", QuantConfig))
-    owners += [(f"{name}.", hint) for name, hint in hints(Config).items() if name not in CHOICES]
-    for group, choices in CHOICES.items():
+    owners += [
+        (f"{name}.", hint) for name, hint in hints(Config).items() if name not in choice_classes()
+    ]
+    for group, choices in choice_classes().items():
         prefix = "callbacks.*." if group == "callbacks" else f"{group}."
-        owners += [(prefix, cls) for cls in choices.values()]
+        for cls in choices.values():
+            nested = {name: hints(cls)[name] for name in keys_of(cls)}  # such as model.quant
+            owners += [(prefix, cls), *((f"{prefix}{k}.", hint) for k, hint in nested.items())]
     return {
         prefix + name: hints(cls)[name]
         for prefix, cls in owners
@@ -154,13 +157,13 @@ def _section(name: str, raw: Any) -> Any:
         if name == "groups":
             return {k: _build(GroupConfig, v, f"groups.{k}") for k, v in entries.items()}
         return {k: parse_choice(name, v, f"callbacks.{k}", k) for k, v in entries.items()}
-    if name in CHOICES:
+    if name in choice_classes():
         return parse_choice(name, raw, name)
     return _build(hints(Config)[name], raw, name)
 
 
 def _misplaced(node: Any, name: str, path: str, key: str) -> UsageError:
-    owners = [kind for kind, cls in CHOICES.get(path, {}).items() if name in keys_of(cls)]
+    owners = [kind for kind, cls in choice_classes().get(path, {}).items() if name in keys_of(cls)]
     if owners:
         return UsageError(
             f"{key} does not apply to the {path} {node.name}, only to {', '.join(owners)}. "

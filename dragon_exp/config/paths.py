@@ -1,6 +1,7 @@
 """Paths as users type them."""
 
 import os
+from collections.abc import Container
 from pathlib import Path
 
 from dragon_exp.errors import UsageError
@@ -24,3 +25,13 @@ def user_path(given: str | os.PathLike[str], key: str = "") -> Path:
         reason = getattr(error, "strerror", error)
         raise UsageError(f"Cannot use {named}: {reason}. Give another path.") from None
     return path
+
+
+def absolute(path: str | None) -> str | None:
+    return path and str(user_path(path).absolute())
+
+
+def absolute_if_local(name: str, built_in: Container[str] = ()) -> str:
+    """For a name that is either a path on this machine or a name on huggingface.co."""
+    path = user_path(name)
+    return str(path.absolute()) if name not in built_in and path.exists() else name

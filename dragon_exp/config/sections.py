@@ -1,10 +1,10 @@
-"""Schema: the loop, its callbacks, and what a run stores and reports."""
+"""The sections of the config that offer no choices: trainer, checkpoint, run and memory."""
 
 import re
 from dataclasses import dataclass
 from typing import Literal
 
-from dragon_exp.config.fields import Node, execution, result
+from dragon_exp.config.fields import execution, result
 from dragon_exp.errors import UsageError
 
 
@@ -78,40 +78,12 @@ class RunConfig:
 
 
 @dataclass
-class WandbConfig(Node):
-    name: str = "wandb"
-    project: str | None = execution(None, "W&B project; null is WANDB_PROJECT or `dragon_exp`.")
-    entity: str | None = execution(None, "W&B team or user.")
-    group: str | None = execution(None, "W&B group; null is the name of the sweep or bundle.")
-    mode: Literal["auto", "online", "offline", "disabled"] = execution(
-        "auto", "`auto` is WANDB_MODE if set, else online when logged in, else offline."
+class MemoryConfig:
+    recompute_every: int = execution(
+        0, "Keep only the input of every so many layers and recompute the rest; 0 is off.", least=0
     )
-    log_model: bool = execution(False, "Log a finished run's best checkpoint as an artifact.")
-
-
-@dataclass
-class TensorBoardConfig(Node):
-    name: str = "tensorboard"
-
-
-@dataclass
-class NoLoggerConfig(Node):
-    name: str = "none"
-
-
-@dataclass
-class EarlyStoppingConfig(Node):
-    name: str = "early_stopping"
-    monitor: str = result("val/loss", "The validation metric to watch.")
-    mode: Literal["min", "max"] = result("min", "Which way is better.")
-    patience: int = result(3, "Validations without a gain before the run ends.", least=1)
-    min_delta: float = result(0.0, "The least change that counts as a gain.", least=0)
-
-
-@dataclass
-class SamplesConfig(Node):
-    name: str = "samples"
-    every: int | None = execution(None, "Steps between samples, besides the last.", least=1)
-    prompt: str = execution("\n", "The text to continue.")
-    tokens: int = execution(200, "Tokens in a sample.", least=1, most=2**20)
-    temperature: float = execution(0.8, "Sampling temperature; 0 is greedy.", least=0)
+    lean: bool = execution(False, "Keep none of Dragon's neuron-sized activations for backward.")
+    offload: Literal["none", "activations", "optimizer", "parameters", "all"] = execution(
+        "none", "What waits in the host's memory instead of the GPU's."
+    )
+    budget_mb: float | None = execution(None, "The most MiB that a rank's tensors take.", above=0)

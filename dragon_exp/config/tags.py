@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from dragon_exp.config.fields import Custom, Node, keys_of
+from dragon_exp.config.custom import Custom
+from dragon_exp.config.fields import keys_of
 from dragon_exp.config.parse import to_dict
-from dragon_exp.config.schema import Config
-from dragon_exp.config.sections import EarlyStoppingConfig
+from dragon_exp.config.schema import Config, Node
 
 
 def result_keys(config: Config) -> dict[str, Any]:
@@ -15,7 +15,7 @@ def result_keys(config: Config) -> dict[str, Any]:
     found = dict(_walk(config, ""))
     if len(config.groups) > 1:
         found["the order of groups"] = list(config.groups)  # the last match wins
-    if any(isinstance(callback, EarlyStoppingConfig) for callback in config.callbacks.values()):
+    if any(callback.ends_runs for callback in config.callbacks.values()):
         found["trainer.val_every"] = config.trainer.val_every  # it decides where the run ends
     return found
 

@@ -1,56 +1,16 @@
-"""Schema: what is trained, on which data, to which objective."""
+"""The keys of `data=text`, and the checks that all data in files shares."""
 
+import io
+import re
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any
 
-from dragon_exp.config.fields import Custom, Node, execution, result
-from dragon_exp.models.dragon.lowbit.config import QuantConfig
+from dragon_exp.config.fields import execution, keys_of, result
+from dragon_exp.config.paths import absolute, absolute_if_local
+from dragon_exp.config.schema import Config, DataConfig
+from dragon_exp.errors import UsageError
 
-
-@dataclass
-class SizedModel(Node):
-    n_layer: int = result(4, "Layers.", least=1, most=4096)
-    n_embd: int = result(64, "Width of the residual stream.", least=2, most=2**20)
-    n_head: int = result(4, "Heads.", least=1, most=2**16)
-    dropout: float = result(0.0, "Share of units dropped.", least=0, below=1)
-
-
-@dataclass
-class DragonConfig(SizedModel):
-    name: str = "dragon"
-    n_neurons: int = result(512, "Neurons over all heads.", least=2, below=2**31)
-    decay: Literal["none", "alibi", "learned"] = result("none", "How each head's state fades.")
-    decay_slopes: list[float] | None = result(
-        None, "A slope for each head, γ = exp(-slope), in place of ALiBi's.", above=0
-    )
-    executor: Literal["auto", "dense", "recurrent", "chunked", "fused"] = execution(
-        "auto", "How the layer is computed."
-    )
-    residual: Literal["plain", "block_attention"] = result(
-        "plain", "What a layer reads: the last one's output, or also a mix of earlier blocks'."
-    )
-    layers_per_block: int = result(2, "For `block_attention`: entries in a summary.", least=1)
-    residual_heads: int = result(4, "For `block_attention`: heads of the mix.", least=1)
-    quant: QuantConfig = result(QuantConfig(), "Low-bit options.")
-
-
-@dataclass
-class GptConfig(SizedModel):
-    name: str = "gpt"
-    n_neurons: int | None = result(
-        None, "Width of each MLP; null is 4 × `n_embd`.", least=1, below=2**31
-    )
-
-
-@dataclass
-class DataConfig(Node):
-    batch_size: int = result(16, "Rows in a step, over all ranks.", least=1, most=2**22)
-    micro_batch_size: Literal["auto"] | int | None = execution(
-        None,
-        "Rows in one pass on one rank; `auto` is the most that fit, and null as many as the "
-        "layout and `memory.budget_mb` allow.",
-        least=1,
-    )
+MOST_STEP_TOKENS = 2**30  # their ids alone take 8 GiB
 
 
 @dataclass
@@ -89,12 +49,74 @@ class TextConfig(DataConfig):
     val_max_tokens: int = result(2_000_000, "Most targets in a validation.", least=1)
     cache_dir: str | None = execution(None, "Where tokens are cached; null is the user's cache.")
 
+    implementation = "dragon_exp.data.text.build_text_dataset"
+    blank_implementation = "dragon_exp.data.text.BlankText"
+    is_tokenized = True
 
-@dataclass
-class CustomData(Custom, DataConfig):
-    val_fraction: float = result(0.1, "Share of a map-style dataset held out.", above=0, below=1)
+    def make_paths_absolute(self) -> None:
+        self.path, self.val_path = absolute(self.path), absolute(self.val_path)
+        self.cache_dir = absolute(self.cache_dir)
+        self.tokenizer = absolute_if_local(self.tokenizer, ["bytes"])
+        self.dataset = self.dataset and absolute_if_local(self.dataset)
+
+    def apply_eval_flags(self, path: str | None, keys: dict[str, Any]) -> None:
+        vars(self).update(keys)  # `eval` reads the text at `path` itself, with no training split
+
+    def check(self, config: Config) -> None:
+        check_held_out(self.val_path, self.val_fraction, TextConfig().val_fraction)
+        check_encoding(self.encoding)
+        if self.batch_size * self.seq_len > MOST_STEP_TOKENS:
+            raise UsageError(
+                f"A step of data.batch_size × data.seq_len is {self.batch_size * self.seq_len:,} "
+                f"tokens, and the limit is {MOST_STEP_TOKENS:,}. Lower either."
+            )
+        self._check_url()
+        self._check_dataset()
+
+    def _check_url(self) -> None:
+        if self.url is not None and not re.fullmatch("[0-9a-f]{64}", self.sha256 or ""):
+            raise UsageError("data.url needs data.sha256, in 64 lower-case hexadecimal digits.")
+        if self.sha256 is not None and self.url is None:
+            raise UsageError("data.sha256 checks a download. Set data.url too, or remove it.")
+        if re.match(r"\w+://[^/?#]+@", self.url or ""):  # it would be stored with the run
+            raise UsageError(
+                "data.url holds a login. Download the file yourself and set data.path."
+            )
+
+    def _check_dataset(self) -> None:
+        given = [key for key in keys_of(self) if getattr(self, key) != getattr(TextConfig(), key)]
+        if self.dataset is None:
+            if keys := [key for key in given if key.startswith("dataset_")]:
+                raise UsageError(f"data.{keys[0]} needs data.dataset. Set that too, or remove it.")
+            return
+        if not self.dataset.strip():
+            raise UsageError("data.dataset is empty. Give a name on huggingface.co, or a folder.")
+        displaced = {"path": "dataset", "url": "dataset"}
+        if self.val_path is None:
+            displaced["encoding"] = "dataset"
+        if self.dataset_val_split is not None:
+            displaced |= {"val_path": "dataset_val_split", "val_fraction": "dataset_val_split"}
+        for key, winner in displaced.items():
+            if key in given:
+                raise UsageError(f"data.{key} has no effect beside data.{winner}. Set only one.")
+        if self.dataset_val_split == self.dataset_split:
+            raise UsageError(
+                "data.dataset_val_split is the split that is trained on. Name another."
+            )
 
 
-@dataclass
-class LmConfig(Node):
-    name: str = "lm"
+CHOICES = [TextConfig]
+
+
+def check_held_out(val_path: str | None, val_fraction: float, default: float) -> None:
+    if val_path is not None and val_fraction != default:
+        raise UsageError("data.val_fraction has no effect beside data.val_path. Set only one.")
+
+
+def check_encoding(encoding: str) -> None:
+    try:
+        io.TextIOWrapper(io.BytesIO(), encoding)
+    except (LookupError, ValueError):
+        raise UsageError(
+            f"data.encoding={encoding} is not a text encoding. Try utf-8, cp1252 or utf-16."
+        ) from None

@@ -27,3 +27,27 @@ class Dataset(Protocol):
 
     def validation_batch(self, rows: range) -> Any:
         """These rows of the validation set."""
+
+
+# The built-in datasets offer these as well.
+
+
+@runtime_checkable
+class Described(Protocol):
+    def spec_entries(self) -> dict[str, Any]:
+        """Its sizes, for spec.json."""
+
+    def summary_line(self) -> str:
+        """The same in a line, for the start of a run."""
+
+
+@runtime_checkable
+class Cached(Protocol):
+    def prepare_cache(self, accelerator: str) -> dict[str, Any]:
+        """Fill the cache now. Returns entries for the report of `prepare`."""
+
+
+@runtime_checkable
+class ChecksSources(Protocol):
+    def check_sources(self) -> None:
+        """Before a launch, refuse files that would fail only once training reads them."""

@@ -3,21 +3,23 @@
 import hashlib
 from functools import cached_property
 from pathlib import Path
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from dragon_exp.config.schema import Config, Stretches
 from dragon_exp.data.config import TextConfig
 from dragon_exp.data.contracts import IGNORE
 from dragon_exp.data.order import locate
 from dragon_exp.data.reading.corpus import Corpus, open_corpus, open_split
 from dragon_exp.data.reading.documents import kind_of
 from dragon_exp.data.reading.sources import corpus_files, find_files
-from dragon_exp.data.reading.tokenizers import Tokenizer
+from dragon_exp.data.reading.tokenizers import Tokenizer, tokenizer_for
 from dragon_exp.errors import UsageError
+from dragon_exp.runs.stored import StoredModel
 from dragon_exp.seeds import derive_seed
-from dragon_exp.tasks.stream.config import VAL_STRETCH, StreamConfig
 
 
 class HeldOutText:
@@ -31,13 +33,13 @@ class HeldOutText:
         corpus: Corpus,
         config: TextConfig,
         tokenizer: Tokenizer,
-        stream: StreamConfig | None = None,
+        stretches: Stretches | None = None,
     ) -> None:
         self.held_out = corpus[: config.val_max_tokens + 1]
         self.seq_len, self.tokenizer = config.seq_len, tokenizer
         self.vocab_size = tokenizer.vocab_size
         windows = max(1, -(-(len(self.held_out) - 1) // config.seq_len))
-        wanted = (stream.val_stretch or stream.stretch or VAL_STRETCH) if stream else 1
+        wanted = stretches.val if stretches else 1
         self.val_stretch = min(wanted, windows)
         self.validation_rows = -(-windows // self.val_stretch)
 
@@ -55,7 +57,7 @@ class HeldOutText:
 class TextDataset(HeldOutText):
     """An epoch is a seeded permutation of the training stretches, at a seeded offset.
 
-    A row reads its stretch in order, a window a step. Without `stream`, a stretch is one window.
+    A row reads its stretch in order, a window a step. By default a stretch is one window.
     """
 
     def __init__(
@@ -63,7 +65,7 @@ class TextDataset(HeldOutText):
         config: TextConfig,
         seed: int,
         tokenizer: Tokenizer,
-        stream: StreamConfig | None = None,
+        stretches: Stretches | None = None,
     ) -> None:
         key = "path" if config.dataset is None else "dataset"
         source = f"data.{key}={getattr(config, key)}" if getattr(config, key) else "The corpus"
@@ -82,7 +84,7 @@ class TextDataset(HeldOutText):
                 f"{source} is too short: {len(self.train)} tokens to train on, and a row needs "
                 f"{config.seq_len + 1}. Give more text, or lower data.seq_len."
             )
-        super().__init__(held_out, config, tokenizer, stream)
+        super().__init__(held_out, config, tokenizer, stretches)
         require_targets(self.train, f"{source} has only prompts", "Give it completions.")
         require_targets(
             self.held_out,
@@ -91,7 +93,7 @@ class TextDataset(HeldOutText):
         )
         self.seed, self.batch_size = seed, config.batch_size
         windows = max(1, len(self.train) // self.seq_len - 1)  # leaves room for any offset
-        self.stretch = _stretch(stream, windows, config.batch_size, source) if stream else 1
+        self.stretch = _stretch(stretches, windows, self.batch_size, source) if stretches else 1
         self.windows = windows - windows % self.stretch
         parts = [tokenizer.definition, *(each.digest for each in self.corpora)]
         self.fingerprint = hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
@@ -109,12 +111,60 @@ class TextDataset(HeldOutText):
         starts = [offsets[epoch] + stretch * length + position for epoch, stretch in places]
         return windows_at(self.train, starts, self.seq_len)
 
+    def spec_entries(self) -> dict[str, Any]:
+        entries = {
+            "vocab_size": self.vocab_size,
+            "train_tokens": len(self.train),
+            "val_tokens": len(self.held_out),
+            "windows_per_epoch": self.windows,
+        }
+        if self.stretch > 1 or self.val_stretch > 1:
+            entries |= {"stretch": self.stretch, "val_stretch": self.val_stretch}
+        return entries
 
-def _stretch(stream: StreamConfig, windows: int, rows: int, source: str) -> int:
+    def summary_line(self) -> str:
+        return f"{len(self.train):,} tokens to train on, {len(self.held_out):,} to validate on"
+
+    def prepare_cache(self, accelerator: str) -> dict[str, Any]:
+        was_cached = all(corpus.was_cached for corpus in self.corpora)  # opening them has filled it
+        return {"cached": was_cached, "cache": str(self.corpora[0].folder)}
+
+
+def build_text_dataset(config: Config, source: StoredModel | None) -> TextDataset:
+    data = cast(TextConfig, config.data)
+    tokenizer = tokenizer_for(data.tokenizer, source)
+    return TextDataset(data, config.seed, tokenizer, config.task.stretches)
+
+
+class BlankText:
+    """For `plan`: batches of a text's shapes, without the text."""
+
+    fingerprint = ""
+
+    def __init__(self, config: Config, source: StoredModel | None) -> None:
+        data = cast(TextConfig, config.data)
+        self.seq_len, self.tokenizer = data.seq_len, tokenizer_for(data.tokenizer, source)
+        self.vocab_size = self.tokenizer.vocab_size
+        self.validation_rows = -(-data.val_max_tokens // data.seq_len)
+        # A longer stretch takes no more memory, since it is read a window at a time.
+        self._val_windows = min(2, self.validation_rows) if config.task.stretches else 1
+
+    def position(self, step: int) -> int:
+        return step % 2 * self.seq_len
+
+    def batch(self, step: int, rows: range, windows: int = 1) -> dict[str, Tensor]:
+        row = torch.zeros(1, windows * self.seq_len, dtype=torch.int64)
+        return {name: row.clone().expand(len(rows), -1) for name in ("inputs", "targets")}
+
+    def validation_batch(self, rows: range) -> dict[str, Tensor]:
+        return self.batch(0, rows, self._val_windows)
+
+
+def _stretch(stretches: Stretches, windows: int, rows: int, source: str) -> int:
     """Windows in a stretch. If the corpus has fewer stretches than rows, rows overlap."""
-    stretch = stream.stretch or max(2, windows // rows)
+    stretch = stretches.train or max(2, windows // rows)
     if stretch > windows:
-        key = "task.stretch" if stream.stretch else "task=lm_stream"
+        key = "task.stretch" if stretches.train else "task=lm_stream"
         raise UsageError(
             f"{source} is too short: {key} needs {stretch} windows to train on, and it has "
             f"{windows}. Give more text, or lower task.stretch or data.seq_len."

@@ -92,3 +92,19 @@ def reset_peak_memory(device: torch.device) -> None:
 
 def widest_float(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
+
+
+# Dense bf16 TFLOP/s by NVIDIA's datasheets. The first name that a device's name contains counts.
+_PEAKS = {
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H200 NVL": 835,
+    "H100": 989,
+    "H200": 989,
+    "A100": 312,
+    "B200": 2250,
+}
+
+
+def peak_flops(device_name: str) -> float | None:
+    return next((peak * 1e12 for name, peak in _PEAKS.items() if name in device_name), None)

@@ -15,7 +15,7 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-class Replayed(Generic[T]):
+class GraphedFunction(Generic[T]):
     """Calls a function once as it is, records it on the second call, and replays from then on.
 
     The first call is real work and is the warm-up as well: it compiles kernels and creates state.

@@ -2,30 +2,31 @@
 
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dragon_exp.config.fields import Custom
+from dragon_exp.config.custom import Custom
 from dragon_exp.data.config import TextConfig
 from dragon_exp.data.contracts import IGNORE
 from dragon_exp.data.text import HeldOutText, windows_at
 from dragon_exp.errors import UsageError
 from dragon_exp.hardware.devices import autocast, to_device
-from dragon_exp.inference.trained import Trained, open_data, open_trained, rows_at_once
+from dragon_exp.inference.evaluate import open_data, rows_at_once
+from dragon_exp.inference.trained import Trained, open_trained
 from dragon_exp.models.contracts import Stateful
 from dragon_exp.runs.console import log
-from dragon_exp.runs.stored import Stored
+from dragon_exp.runs.stored import StoredModel
 from dragon_exp.tasks.stream.task import chunk_of, codec_of, read_in_chunks
 
 WINDOWS = 16
 
 
 def by_position(
-    runs: Sequence[Stored],
+    runs: Sequence[StoredModel],
     windows: int | None = None,
     device: str = "auto",
     path: str | None = None,
@@ -36,7 +37,7 @@ def by_position(
     """A report for each run. All read the first one's text, and in its windows."""
     first = runs[0]
     for stored in runs:
-        if not isinstance(stored.config.data, TextConfig):
+        if stored.config.data.seq_len is None:
             raise UsageError(f"--by-position needs a model of text, and {stored.path} is not one.")
         if stored.tokenizer != first.tokenizer:
             raise UsageError(
@@ -47,9 +48,8 @@ def by_position(
     text = open_data(first, trained, path, data_keys, trust_code, overrides)
     if not isinstance(text, HeldOutText):
         raise UsageError(f"{first.path} has no validation text of its own. Give one with --data.")
-    assert isinstance(trained.config.data, TextConfig)
     length = _length(text, windows)
-    starts = _starts(text, length, trained.config.data.val_max_tokens)
+    starts = _starts(text, length, cast(TextConfig, trained.config.data).val_max_tokens)
     edges = [*range(0, length, text.seq_len), length]
     reports = []
     for stored in runs:

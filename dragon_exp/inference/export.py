@@ -13,10 +13,10 @@ from dragon_exp.errors import UsageError
 from dragon_exp.models.dragon.bdh import to_state_dict
 from dragon_exp.models.dragon.lowbit.packing import formats_of, pack_weights
 from dragon_exp.runs.files import replacing, system_reason
-from dragon_exp.runs.stored import EXPORT_FORMAT, EXPORT_KEY, Stored
+from dragon_exp.runs.stored import EXPORT_FORMAT, EXPORT_KEY, StoredModel
 
 
-def export(stored: Stored, out: Path, kind: str, overwrite: bool) -> dict[str, Any]:
+def export(stored: StoredModel, out: Path, kind: str, overwrite: bool) -> dict[str, Any]:
     if out.is_dir() or (out.exists() and not overwrite):
         raise UsageError(f"{out} exists. Name a new file, or replace a file with --force.")
     model, weights = stored.config.model, read_weights(stored).read_all()
@@ -49,7 +49,7 @@ def export(stored: Stored, out: Path, kind: str, overwrite: bool) -> dict[str, A
     return report | {"bytes": out.stat().st_size}
 
 
-def _header(stored: Stored) -> dict[str, Any]:
+def _header(stored: StoredModel) -> dict[str, Any]:
     config = to_dict(stored.config)
     # An export gets passed around, and where it was logged is no part of the model.
     kept = {key: value for key, value in config.items() if key not in ("run", "logger")}

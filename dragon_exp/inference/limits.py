@@ -1,8 +1,6 @@
 """What may be asked of `generate`. Checked before torch is imported."""
 
-import re
-
-from dragon_exp.errors import UsageError
+from dragon_exp.errors import UsageError, require_unicode
 
 MOST_SAMPLES = 2**16
 MOST_TOKENS = 2**24  # over all samples, since their text is held in memory
@@ -22,13 +20,4 @@ def check_generation(prompt: str, tokens: int, samples: int, window: int | None)
         raise UsageError(
             f"{samples:,} samples of this prompt and {tokens:,} tokens are over the limit of "
             f"{MOST_TOKENS:,} tokens in all. Lower --samples or --tokens."
-        )
-
-
-def require_unicode(text: str, what: str) -> None:
-    """Python passes on the bytes of an argument that it cannot decode as lone surrogates."""
-    if found := re.search("[\ud800-\udfff]", text):
-        raise UsageError(
-            f"{what} {text[:40]!a} is not UTF-8 at character {found.start() + 1}. Convert it, "
-            "or set the terminal to UTF-8."
         )

@@ -12,6 +12,7 @@ from torch import Tensor
 from dragon_exp.errors import UsageError
 from dragon_exp.kernels import chunks, layer, reference, residual
 from dragon_exp.kernels.triton import toolchain
+from dragon_exp.kernels.triton.gpu import is_assumed
 
 
 class Executor(NamedTuple):
@@ -35,6 +36,8 @@ _TRITON_WORKS: dict[str, bool] = {}
 
 
 def _can_fuse(device: torch.device) -> bool:
+    if is_assumed():
+        return True
     if device.type != "cuda" or not HAS_TRITON or torch.version.hip:
         return False
     # A run may be planned for a GPU on a machine that has none.

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from dragon_exp.kernels import passes
+from dragon_exp.kernels import rounding as lowbit
 from dragon_exp.kernels.layer import LowBit
 from dragon_exp.kernels.lowbit import passes as lowbit_passes
-from dragon_exp.kernels.lowbit import rounding as lowbit
 
 _UNQUANTIZED = LowBit(0, False, lambda peak: peak)
 

@@ -61,6 +61,10 @@ class Neurons(Protocol):
         """
 
 
+# (q [B, H, T, n], v [B, 1, T, D], log γ [H], ρ [B, H, n, D]) -> (a [B, H, T, D], ρ)
+Attention = Callable[[Tensor, Tensor, Tensor | None, Tensor | None], tuple[Tensor, Tensor | None]]
+
+
 def norm(x: Tensor) -> Tensor:
     """LayerNorm over the last axis, with no gain or bias."""
     return F.layer_norm(x, x.shape[-1:], eps=NORM_EPS)

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from dragon_exp.kernels import rounding as lowbit
 from dragon_exp.kernels.layer import wide
-from dragon_exp.kernels.lowbit import rounding as lowbit
 from dragon_exp.kernels.steps import Steps, get_steps
 from dragon_exp.kernels.torch_steps import lags, product, project
 

@@ -3,18 +3,14 @@
 These are the readable oracles that faster executors are tested against.
 """
 
-from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from dragon_exp.kernels.dropout import keep_mask
-from dragon_exp.kernels.layer import Layer, norm, rope
+from dragon_exp.kernels.layer import Attention, Layer, norm, rope
 from dragon_exp.kernels.lowbit import reference as lowbit_reference
-
-# (q [B, H, T, n], v [B, 1, T, D], log γ [H], ρ [B, H, n, D]) -> (a [B, H, T, D], ρ)
-Attention = Callable[[Tensor, Tensor, Tensor | None, Tensor | None], tuple[Tensor, Tensor | None]]
 
 
 def neurons(

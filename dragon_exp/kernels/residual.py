@@ -5,20 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dragon_exp.kernels.triton import steps as triton_steps
+
 
 @torch.library.custom_op("dragon_exp::residual", mutates_args=())
 def residual(v: Tensor, out: Tensor) -> Tensor:
-    from dragon_exp.kernels.triton import (
-        steps as triton_steps,  # Triton is absent from CPU installs
-    )
-
     return triton_steps.residual(v, out)
 
 
 @torch.library.custom_op("dragon_exp::residual_backward", mutates_args=())
 def residual_backward(d_after: Tensor, v: Tensor, out: Tensor) -> list[Tensor]:
-    from dragon_exp.kernels.triton import steps as triton_steps
-
     return triton_steps.residual_backward(d_after, v, out)
 
 

@@ -7,10 +7,11 @@ from torch import Tensor
 
 from dragon_exp.kernels import torch_steps
 from dragon_exp.kernels.layer import Layer
+from dragon_exp.kernels.triton import steps as triton_steps
 
 
 class Steps(Protocol):
-    """What `torch_steps` and `triton_steps` both provide."""
+    """What `torch_steps` and `triton.steps` both provide."""
 
     def encode(self, values: Tensor, encoder: Tensor, rotation: Tensor) -> tuple[Tensor, Tensor]:
         """x = relu(values · encoder), and q = rope(x)."""
@@ -95,10 +96,4 @@ class Steps(Protocol):
 
 
 def get_steps(fused: bool) -> Steps:
-    if not fused:
-        return torch_steps
-    from dragon_exp.kernels.triton import (
-        steps as triton_steps,  # Triton is absent from CPU installs
-    )
-
-    return triton_steps
+    return triton_steps if fused else torch_steps

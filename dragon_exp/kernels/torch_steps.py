@@ -7,9 +7,9 @@ Activations are [H, B, chunks, C, ·].
 import torch
 from torch import Tensor
 
+from dragon_exp.kernels import rounding as lowbit
 from dragon_exp.kernels.dropout import keep_mask
 from dragon_exp.kernels.layer import NORM_EPS, Layer, norm, rope, wide
-from dragon_exp.kernels.lowbit import rounding as lowbit
 
 
 def product(a: Tensor, b: Tensor) -> Tensor:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import psutil
 
-from dragon_exp.errors import UsageError
 from dragon_exp.config.layout import Layout
+from dragon_exp.errors import UsageError
 
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # SLURM's batch and interactive steps, which are one process
 

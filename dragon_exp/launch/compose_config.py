@@ -1,27 +1,21 @@
-"""From overrides to a checked config. Imports torch only to read a BDH state dict."""
+"""From overrides to a config, with Hydra. Imports torch only to read a BDH state dict."""
 
-import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
 from dragon_exp.config.compose import Sources, compose_groups, escaped, resolve
-from dragon_exp.config.instantiate import custom_nodes, require_trust
+from dragon_exp.config.custom import custom_nodes, require_trust
 from dragon_exp.config.parse import parse, to_dict
 from dragon_exp.config.paths import user_path
 from dragon_exp.config.schema import Config
-from dragon_exp.data.config import DragonConfig, TextConfig
 from dragon_exp.errors import UsageError
-from dragon_exp.launch.check_config import check
+from dragon_exp.models.dragon.config import DragonConfig
 from dragon_exp.runs.checkpoints import newest_whole
-from dragon_exp.runs.folder import RunFolder, agent_run
-from dragon_exp.runs.stored import Stored, find_stored, is_torch_file
-from dragon_exp.tasks.gdpo.config import PromptsConfig
-
-DEFAULT_PRESETS = ("dragon_tiny", "dragon_vision")  # the second is task=distill's
+from dragon_exp.runs.folder import RunFolder
+from dragon_exp.runs.stored import StoredModel, find_stored, is_torch_file
 
 
 @contextmanager
@@ -33,23 +27,13 @@ def about(subject: str) -> Iterator[None]:
         raise UsageError(f"{subject}: {error}") from None
 
 
-def checked(config: Mapping[Any, Any] | Config) -> Config:
-    """A typed, checked copy."""
-    typed = parse(to_dict(config) if isinstance(config, Config) else resolve(config))
-    check(typed)
-    for key in ("project", "entity") if agent_run() else ():
-        if getattr(typed.logger, key, None) not in (None, os.environ.get(f"WANDB_{key.upper()}")):
-            raise UsageError(f"`wandb agent` decides the {key}. Remove logger.{key}.")
-    return typed
-
-
-def configure(
+def compose_config(
     overrides: Sequence[str],
     sources: Sources,
     trust_code: bool = False,
     earlier: Config | None = None,
 ) -> DictConfig:
-    """Compose and check. Under run.init_from, the source's model and tokenizer are the defaults.
+    """Under run.init_from, the source's model and tokenizer are the defaults.
 
     `earlier` is the config of a source that is yet to be trained.
     """
@@ -64,7 +48,10 @@ def configure(
     elif typed.run.init_from is not None:
         given = {override.partition("=")[0].lstrip("+") for override in overrides}
         source, knows_depth = (earlier, True) if earlier else _source_config(typed)
-        if "model" not in given and choices.get("model") in DEFAULT_PRESETS:
+        if "model" not in given and choices.get("model") in (
+            "dragon_tiny",
+            typed.task.default_model,
+        ):
             require_trust(source.model, typed.run.init_from, trust_code or earlier is not None)
             model = escaped(to_dict(source.model)) | ({} if knows_depth else {"n_layer": "???"})
             config, _ = compose_groups(overrides, sources, model)
@@ -73,17 +60,16 @@ def configure(
                     f"{typed.run.init_from} does not record its depth. Give model.n_layer (the "
                     "authors' default is 6), or a preset such as model=dragon_25m."
                 )
-        is_default = getattr(typed.data, "tokenizer", None) == TextConfig().tokenizer
+        is_default = typed.data.tokenizer == "bytes"
         is_default &= "data.tokenizer" not in given
-        if is_default and isinstance(source.data, TextConfig | PromptsConfig):
+        if is_default and source.data.tokenizer is not None:
             config.data.tokenizer = escaped(source.data.tokenizer)
-    checked(config)
     return config
 
 
-def _starting_weights(config: Config) -> Stored | None:
+def _starting_weights(config: Config) -> StoredModel | None:
     if checkpoint := newest_whole(RunFolder.of(config.run).checkpoints):
-        return Stored.of(checkpoint)
+        return StoredModel.of(checkpoint)
     return None if config.run.init_from is None else find_source(config)
 
 
@@ -96,7 +82,7 @@ def _source_config(config: Config) -> tuple[Config, bool]:
     return source.config, source.kind != "bdh"
 
 
-def find_source(config: Config) -> Stored:
+def find_source(config: Config) -> StoredModel:
     """What run.init_from names."""
     assert config.run.init_from is not None
     path = user_path(config.run.init_from, "run.init_from").resolve()
@@ -109,4 +95,4 @@ def find_source(config: Config) -> Stored:
 
     weights = bdh.read_state_dict(path)
     described = Config(model=DragonConfig(**bdh.sizes(weights), dropout=bdh.DROPOUT))
-    return Stored(path, "bdh", described, 0, len(weights["embed.weight"]), None, None)
+    return StoredModel(path, "bdh", described, 0, len(weights["embed.weight"]), None, None)

@@ -30,7 +30,7 @@ from dragon_exp.runs.files import write_text
 from dragon_exp.runs.job import Job
 from dragon_exp.signals import Signals
 
-PRELOAD = ["dragon_exp.launch.preload", "dragon_exp.train.fit", "torch._dynamo"]
+PRELOAD = ["dragon_exp.launch.preload", "dragon_exp.training.fit", "torch._dynamo"]
 _GRACE_SECONDS = 5  # for rank 0 to tell W&B of another rank's failure
 
 
@@ -65,7 +65,13 @@ def refuse_unguarded_script() -> None:
         raise UsageError('To train on several ranks, call train under if __name__ == "__main__":')
 
 
-def run_ranks(job: Job, signals: Signals) -> None:
+def fit_on_ranks(job: Job, signals: Signals) -> None:
+    """Call `fit`: in this process for parallel=single, and otherwise in a new one for each rank."""
+    from dragon_exp.parallel.ranks import Ranks
+    from dragon_exp.training.fit import fit
+
+    if job.layout.name == "single":
+        return fit(job, Ranks.alone(job.layout), signals)
     with closing(watch_ranks(job, signals, Slot())) as watching:
         for pipes in watching:
             wait(pipes, timeout=0.1)
@@ -148,7 +154,7 @@ def _rank_main(
             import torch
 
             from dragon_exp.parallel.ranks import Ranks
-            from dragon_exp.train.fit import fit
+            from dragon_exp.training.fit import fit
 
             if "OMP_NUM_THREADS" not in slot.env:
                 sharers = job.layout.devices * slot.among

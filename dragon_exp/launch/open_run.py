@@ -7,13 +7,19 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from dragon_exp.config.layout import Layout
 from dragon_exp.config.schema import Config
-from dragon_exp.data.build import build_dataset, summarize_data
+from dragon_exp.data.build import build_dataset
+from dragon_exp.data.contracts import Dataset, Described
 from dragon_exp.errors import UsageError
-from dragon_exp.launch.check_run import check_launch, check_mode, find_start, has_other_data
-from dragon_exp.launch.resolve_config import check_continuation, pin
+from dragon_exp.launch.check_run import (
+    check_continuation,
+    check_launch,
+    check_mode,
+    find_start,
+    has_other_data,
+)
 from dragon_exp.launch.spec import describe
-from dragon_exp.config.layout import Layout, Machine, resolve_layout
 from dragon_exp.runs.checkpoints import Checkpoint, has_saved, list_checkpoints, tidy
 from dragon_exp.runs.console import log, logging_to
 from dragon_exp.runs.files import point, system_reason
@@ -21,12 +27,11 @@ from dragon_exp.runs.folder import RunFolder
 from dragon_exp.runs.job import Job
 from dragon_exp.runs.rows import keep_rows
 from dragon_exp.seeds import restoring_generators
-from dragon_exp.tasks.distill.config import ImagesConfig
 
 
 @contextmanager
-def opened_run(
-    config: Config, folder: RunFolder, machine: Machine, started: float
+def open_run(
+    config: Config, layout: Layout, folder: RunFolder, started: float
 ) -> Iterator[Job | None]:
     """Check the run, then hold its folder ready to train in. None if it has finished already."""
     with ExitStack() as stack:
@@ -36,9 +41,6 @@ def opened_run(
             stack.enter_context(folder.writing())
             stored = folder.config()
         check_mode(config, folder, stored)
-        config = pin(config, folder, stored)
-        layout = resolve_layout(config, machine)
-        config.trainer.precision = layout.precision  # type: ignore[assignment]
         if stored:
             check_continuation(config, stored, folder)
         _check_checkpoints_remain(folder)
@@ -47,12 +49,9 @@ def opened_run(
             check_continuation(config, weights.config, folder)
         dataset = build_dataset(config, weights)
         if (stored or checkpoint) and has_other_data(folder, dataset):
-            what = "the text or its tokens differ (data.path, val_path, encoding or tokenizer)"
-            if isinstance(config.data, ImagesConfig):
-                what = "the images or the teacher differ (data.path, val_path or task.teacher)"
             raise UsageError(
-                f"{folder.path} holds a run on other data: {what}. Restore them, or choose "
-                "another run.name."
+                f"{folder.path} holds a run on other data: {config.data.fingerprint_mismatch}. "
+                "Restore them, or choose another run.name."
             )
         if checkpoint and _has_finished(config, folder, checkpoint):
             log.info(f"{config.run.name} has finished already.")
@@ -69,7 +68,7 @@ def opened_run(
         try:
             _make_ready(config, folder, spec, checkpoint)
             with logging_to(folder.log_file):
-                _announce(config, layout, folder, spec, checkpoint)
+                _announce(config, layout, folder, spec, dataset, checkpoint)
         except OSError as error:
             raise UsageError(
                 f"Cannot write {folder.path}: {system_reason(error)}. Make room on the disk and "
@@ -126,6 +125,7 @@ def _announce(
     layout: Layout,
     folder: RunFolder,
     spec: dict[str, Any],
+    dataset: Dataset,
     checkpoint: Checkpoint | None,
 ) -> None:
     if layout.note:
@@ -135,8 +135,8 @@ def _announce(
     graph = ", captured" if spec["kernel"]["capture"] == "cuda_graph" else ""
     log.info(f"Run    {folder.path}")
     log.info(f"Model  {config.model.name}, {spec['model']['parameters']:,} parameters{executor}")
-    if sizes := summarize_data(spec["data"]):
-        log.info(f"Data   {sizes}")
+    if isinstance(dataset, Described):
+        log.info(f"Data   {dataset.summary_line()}")
     log.info(f"Layout {layout.name}, {ranks} on {layout.accelerator}, {layout.precision}{graph}")
     if spec["kernel"]["capture"] == "eager":
         log.warning(f"trainer.capture=true: {layout.accelerator} has no graphs; steps run eagerly.")

@@ -1,5 +1,5 @@
 """The first module that the fork server imports. Each rank ends the start-up in `fit`."""
 
-from dragon_exp import startup_gc as collector
+from dragon_exp import startup_gc
 
-collector.starting()
+startup_gc.starting()

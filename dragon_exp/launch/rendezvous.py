@@ -12,10 +12,10 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from dragon_exp.config.layout import Layout
 from dragon_exp.config.schema import Config
 from dragon_exp.errors import RunError, UsageError
 from dragon_exp.launch.cluster import Launcher
-from dragon_exp.config.layout import Layout
 from dragon_exp.parallel.ranks import LOOPBACK, Ranks
 
 

@@ -1,52 +1,64 @@
-"""Run a config: in this process, in ranks of our own, or as one of a launcher's ranks."""
+"""The path of one run: check the config, resolve it, open the folder, start the ranks, fit."""
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from typing import Any
 
+from dragon_exp.config.layout import resolve_layout
 from dragon_exp.config.schema import Config
 from dragon_exp.config.tags import data_keys, result_keys
 from dragon_exp.errors import RunError, UsageError
-from dragon_exp.launch import local_ranks as processes
+from dragon_exp.launch import local_ranks
+from dragon_exp.launch.check_config import check_config
 from dragon_exp.launch.cluster import Launcher, find_launcher, follow_parent
-from dragon_exp.config.layout import resolve_layout
+from dragon_exp.launch.resolve_config import resolve_config
 from dragon_exp.runs.console import log, logging_to
 from dragon_exp.runs.folder import RunFolder
 from dragon_exp.runs.job import Job, Result
 from dragon_exp.signals import Signals
 
 
-def launch(config: Config, signals: Signals | None = None) -> Result:
-    """Train, and return how the run ended. A failed run raises `RunError`."""
-    started, launcher, signals = time.time(), find_launcher(), signals or Signals()
-    processes.refuse_unguarded_script()
-    if launcher and (launcher.world > 1 or config.parallel.name != "single"):
+def launch(composed: Mapping[Any, Any] | Config, signals: Signals | None = None) -> Result:
+    """Train a config from `compose_config`, and return how the run ended.
+
+    Bad input raises `UsageError` before anything is written. A failed run raises `RunError`.
+    """
+    started, signals = time.time(), signals or Signals()
+    config = check_config(composed)
+    if launcher := _external_launcher(config):
         return _as_launched_rank(config, launcher, started, signals)
+    if config.parallel.name != "single":
+        local_ranks.start_server()
+    # These import torch, which takes seconds.
+    from dragon_exp.hardware.devices import this_machine
+    from dragon_exp.launch.open_run import open_run
+
+    with _claim_folder(config) as folder:
+        config, layout = resolve_config(config, folder, this_machine())
+        with open_run(config, layout, folder, started) as job:
+            if job:  # there is none if the run has finished already
+                with signals.listening(), recording_failure(folder):
+                    local_ranks.fit_on_ranks(job, signals)
+            return Result.of(folder)
+
+
+def _external_launcher(config: Config) -> Launcher | None:
+    """torchrun or srun, if one of them has started this process as a rank."""
+    launcher = find_launcher()
+    local_ranks.refuse_unguarded_script()
+    if launcher and (launcher.world > 1 or config.parallel.name != "single"):
+        return launcher
     if config.parallel.num_nodes > 1:
         raise UsageError(
             f"parallel.num_nodes={config.parallel.num_nodes} needs a launcher. Start the same "
             "command on every node with torchrun or srun."
         )
-    if config.parallel.name != "single":
-        processes.start_server()
-    # These import torch, which takes seconds.
-    from dragon_exp.hardware.devices import this_machine
-    from dragon_exp.launch.open_run import opened_run
-    from dragon_exp.parallel.ranks import Ranks
-    from dragon_exp.train.fit import fit
-
-    with _folder(config) as folder, opened_run(config, folder, this_machine(), started) as job:
-        if job:
-            with signals.listening(), recording_failure(folder):
-                if job.layout.name == "single":
-                    fit(job, Ranks.alone(job.layout), signals)
-                else:
-                    processes.run_ranks(job, signals)
-        return Result.of(folder)
+    return None
 
 
-def _folder(config: Config) -> AbstractContextManager[RunFolder]:
+def _claim_folder(config: Config) -> AbstractContextManager[RunFolder]:
     settings = {"command": "train"} | result_keys(config) | data_keys(config)
     return RunFolder.claimed(config.run, settings)
 
@@ -59,8 +71,8 @@ def _as_launched_rank(
         follow_parent()
     from dragon_exp.hardware.devices import this_machine
     from dragon_exp.launch import rendezvous
-    from dragon_exp.launch.open_run import opened_run
-    from dragon_exp.train.fit import fit
+    from dragon_exp.launch.open_run import open_run
+    from dragon_exp.training.fit import fit
 
     machine = this_machine(launcher.per_node)
     layout = resolve_layout(config, machine)
@@ -70,12 +82,13 @@ def _as_launched_rank(
         opened: tuple[RunFolder, Job | None] | UsageError | RunError | None = None
         if ranks.rank == 0:  # if another rank looked for the folder now, NFS might cache the miss
             try:
-                folder = stack.enter_context(_folder(config))
-                opened = folder, stack.enter_context(opened_run(config, folder, machine, started))
+                folder = stack.enter_context(_claim_folder(config))
+                resolved = resolve_config(config, folder, machine)
+                opened = folder, stack.enter_context(open_run(*resolved, folder, started))
             except UsageError as error:
                 opened = error
             except Exception as error:
-                opened = RunError(processes.describe_failure(error, 0))
+                opened = RunError(local_ranks.describe_failure(error, 0))
         ranks.wait_for_all()  # rank 0 may tokenize for hours
         opened = ranks.broadcast(opened)
         if isinstance(opened, Exception):
@@ -96,7 +109,7 @@ def recording_failure(folder: RunFolder, rank: int | None = None) -> Iterator[No
     try:
         yield
     except Exception as error:
-        message = processes.describe_failure(error, rank)
+        message = local_ranks.describe_failure(error, rank)
         with suppress(OSError), logging_to(folder.log_file):  # the disk may be what failed
             log.debug(message)
             if folder.summary().get("status") != "failed":  # the first rank to fail has the cause

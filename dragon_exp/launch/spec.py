@@ -10,30 +10,29 @@ from typing import Any
 import torch
 from torch import nn
 
+from dragon_exp.config.layout import Layout
 from dragon_exp.config.parse import to_dict
 from dragon_exp.config.schema import Config
 from dragon_exp.data.build import describe_data
-from dragon_exp.data.config import DragonConfig
 from dragon_exp.data.contracts import Dataset
 from dragon_exp.hardware.devices import device_name
 from dragon_exp.kernels.executors import choose_executor
 from dragon_exp.models.contracts import Stateful
-from dragon_exp.models.dragon.lowbit.spec import lowbit_spec
+from dragon_exp.models.dragon.lowbit.config import QuantConfig
+from dragon_exp.models.dragon.lowbit.spec import describe_lowbit
 from dragon_exp.optim.build import muon_matrices
 from dragon_exp.optim.groups import Groups
-from dragon_exp.config.layout import Layout
 from dragon_exp.step.capture import uses_program
 from dragon_exp.step.stepper import is_deterministic
-from dragon_exp.train.callbacks.build import users_callbacks
+from dragon_exp.training.callbacks.build import users_callbacks
 
 _PACKAGES = ("dragon-exp", "torch", "lightning", "hydra-core", "deepspeed", "triton", "wandb")
 
 
 def describe(config: Config, layout: Layout, model: nn.Module, dataset: Dataset) -> dict[str, Any]:
     groups = Groups(config.groups, model)
-    executor = None
-    if isinstance(config.model, DragonConfig):
-        executor = choose_executor(config.model.executor, torch.device(layout.accelerator))
+    asked = config.model.executor
+    executor = asked and choose_executor(asked, torch.device(layout.accelerator))
     capture = None
     if uses_program(config, layout, users_callbacks(config)):
         capture = "cuda_graph" if layout.accelerator == "cuda" else "eager"
@@ -64,7 +63,7 @@ def describe(config: Config, layout: Layout, model: nn.Module, dataset: Dataset)
             "lean": config.memory.lean,
         },
         "state_layout": state_layout(config, model),
-        "lowbit": lowbit_spec(config, layout, model, dataset),
+        "lowbit": _lowbit(config, layout, model, dataset),
         "data": describe_data(dataset),
         "versions": _versions(),
         "git": _git(),
@@ -77,11 +76,23 @@ def state_layout(config: Config, model: nn.Module) -> dict[str, Any] | None:
         return None
     layers = []
     for state in model.initial_state(1).layers:
-        names = [f"axis_{axis}" for axis in range(state.ndim)]
-        if isinstance(config.model, DragonConfig):
-            names = ["row", "head", "neuron", "embd"]
+        names = config.model.state_axes or [f"axis_{axis}" for axis in range(state.ndim)]
         layers.append({"state": dict(zip(names, state.shape, strict=True))})
     return {"tracks_position": True, "layers": layers}
+
+
+def _lowbit(
+    config: Config, layout: Layout, model: nn.Module, dataset: Dataset
+) -> dict[str, Any] | None:
+    """With what a rank saves for one micro-batch, if anything is quantized: that takes a trace."""
+    spec = describe_lowbit(config, model)
+    if spec is None or config.model.quant == QuantConfig():
+        return spec
+    from dragon_exp.tracing.saved_tensors import saved_tensors
+
+    inventory = saved_tensors(config, layout, dataset)
+    kept = (entry["bytes"] for entry in inventory or [] if entry["fate"] == "kept")
+    return spec | {"saved_bytes": None if inventory is None else sum(kept), "inventory": inventory}
 
 
 def _versions() -> dict[str, str]:

@@ -3,8 +3,6 @@
 It does not read the environment, choose where files are written, or bring other configs with it.
 """
 
-import copy
-import dataclasses
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,31 +12,19 @@ from omegaconf import OmegaConf
 
 from dragon_exp.config.compose import (
     Sources,
-    compose_groups,
     escaped,
     key_of,
     primary_config,
-    resolve,
     unescaped,
 )
 from dragon_exp.config.hydra_errors import explained
-from dragon_exp.config.parse import parse, to_dict
-from dragon_exp.config.schema import Config
+from dragon_exp.config.parse import parse
 from dragon_exp.config.sections import RunConfig
 from dragon_exp.config.tags import flattened
 from dragon_exp.config.yaml_files import read_yaml
 from dragon_exp.errors import UsageError
-from dragon_exp.launch.check_config import check
 from dragon_exp.runs.console import log
 from dragon_exp.runs.folder import RunFolder
-
-# `eval` takes these, and each key of `data` that the weights do not decide.
-_TASK_KEYS = (
-    *("teacher", "features", "cache_max_gb"),
-    *("stretch", "val_stretch", "chunk"),
-    *("max_answer_tokens", "val_temperature"),
-)
-_FIXED_DATA_KEYS = ("name", "_target_", "tokenizer", "image_size")
 
 
 def with_stored_config(sources: Sources, overrides: Sequence[str], trust_code: bool) -> Sources:
@@ -107,24 +93,3 @@ def _relocate(node: dict[str, Any], folder: RunFolder) -> bool:
         run.dir = str(here)
     node["run"] = node["run"] | escaped({"root": run.root, "name": run.name, "dir": run.dir})
     return has_moved
-
-
-def for_evaluation(stored: Config, overrides: Sequence[str]) -> Config:
-    """A copy with the reader's own cache, and the reader's overrides of `data` and `task`."""
-    config = copy.deepcopy(stored)
-    if hasattr(config.data, "cache_dir"):
-        config.data.cache_dir = None
-    if not overrides:
-        return config
-    for override in overrides:
-        section, _, name = key_of(override).partition(".")
-        is_open = name in _TASK_KEYS if section == "task" else name not in ("", *_FIXED_DATA_KEYS)
-        if section not in ("data", "task") or not is_open or "=" not in override:
-            raise UsageError(
-                f"eval cannot change {key_of(override)}. It takes data.KEY=VALUE, except the "
-                f"tokenizer and the image size, and these keys of task: {', '.join(_TASK_KEYS)}."
-            )
-    node = escaped(to_dict(Config(model=config.model, data=config.data, task=config.task)))
-    changed = parse(resolve(compose_groups(overrides, Sources(stored=node))[0]))
-    check(changed)
-    return dataclasses.replace(config, data=changed.data, task=changed.task)

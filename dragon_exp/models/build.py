@@ -10,16 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from dragon_exp.config.fields import Custom, Node, keys_of
+from dragon_exp.config.custom import Custom
+from dragon_exp.config.fields import keys_of
 from dragon_exp.config.instantiate import instantiate
-from dragon_exp.data.config import DragonConfig
+from dragon_exp.config.schema import ModelConfig
 from dragon_exp.errors import UsageError
 from dragon_exp.models.contracts import Initialized
-from dragon_exp.models.dragon.block_attention import build_dragon
-from dragon_exp.models.gpt import GPT
 from dragon_exp.seeds import derive_seed, seed_generators
-from dragon_exp.tasks.distill.config import VisionConfig
-from dragon_exp.tasks.distill.model import DragonVision
 
 Values = Callable[[str], Tensor]  # a whole parameter on the CPU, by its name
 
@@ -39,28 +36,29 @@ class Weights(NamedTuple):
         return {name: self.read(name) for name in self.shapes}
 
 
-def construct(config: Node, vocab_size: int | None, seed: int = 0) -> nn.Module:
+def construct(config: ModelConfig, vocab_size: int | None, seed: int = 0) -> nn.Module:
     seed_generators(derive_seed("model", seed))
     if isinstance(config, Custom):
         model = instantiate(config, "model", vocab_size=vocab_size)
         if not isinstance(model, nn.Module):
             raise UsageError(f"model._target_={config._target_} is not a torch.nn.Module.")
         return model
-    if isinstance(config, VisionConfig):
-        return DragonVision(**{key: getattr(config, key) for key in keys_of(config)})
+    kind: Callable[..., nn.Module] = config.load()
+    keys = {key: getattr(config, key) for key in keys_of(config)}
+    if not config.reads_tokens:
+        return kind(**keys)
     if vocab_size is None:
         raise UsageError(f"The model {config.name} reads tokens. Give your dataset a vocab_size.")
-    kind: Callable[..., nn.Module] = build_dragon if isinstance(config, DragonConfig) else GPT
-    return kind(vocab_size, **{key: getattr(config, key) for key in keys_of(config)})
+    return kind(vocab_size, **keys)
 
 
-def outline(config: Node, vocab_size: int | None, seed: int = 0) -> nn.Module:
+def meta_model(config: ModelConfig, vocab_size: int | None, seed: int = 0) -> nn.Module:
     """The model for its names and shapes. One that offers `initial_value` allocates nothing."""
     model = _on_meta(config, vocab_size, seed)
     return construct(config, vocab_size, seed) if model is None else model
 
 
-def _on_meta(config: Node, vocab_size: int | None, seed: int) -> nn.Module | None:
+def _on_meta(config: ModelConfig, vocab_size: int | None, seed: int) -> nn.Module | None:
     """None for a user's class without `initial_value`, or whose constructor reads a tensor."""
     if not isinstance(config, Custom):
         with torch.device("meta"):
@@ -72,7 +70,7 @@ def _on_meta(config: Node, vocab_size: int | None, seed: int) -> nn.Module | Non
     return None
 
 
-def build_model(config: Node, vocab_size: int | None, seed: int) -> nn.Module:
+def build_model(config: ModelConfig, vocab_size: int | None, seed: int) -> nn.Module:
     """A new model on the CPU."""
     model = construct(config, vocab_size, seed)
     if isinstance(model, Initialized):
@@ -87,7 +85,7 @@ def _initial_value(model: Initialized, seed: int, name: str) -> Tensor:
 
 
 def start_model(
-    config: Node, vocab_size: int | None, seed: int, stored: Weights | None = None
+    config: ModelConfig, vocab_size: int | None, seed: int, stored: Weights | None = None
 ) -> tuple[nn.Module, Values | None]:
     """A run's model, new or with the `stored` weights.
 
@@ -110,8 +108,8 @@ def start_model(
     return model, values
 
 
-def _initial_values(config: Node, vocab_size: int | None, seed: int) -> Values:
-    uncut = outline(config, vocab_size, seed)  # a layout changes the shapes of the run's own
+def _initial_values(config: ModelConfig, vocab_size: int | None, seed: int) -> Values:
+    uncut = meta_model(config, vocab_size, seed)  # a layout changes the shapes of the run's own
     whole = cache(partial(build_model, config, vocab_size, seed))
 
     def values(name: str) -> Tensor:

@@ -134,3 +134,11 @@ class Splittable(Protocol):
 
     def split_axes(self) -> dict[str, SplitAxes]:
         """The parameters that have a neuron axis, by name."""
+
+
+@runtime_checkable
+class Tunable(Protocol):
+    """A built-in model that takes a run's execution settings."""
+
+    def prepare_for_run(self, lean: bool, device: torch.device) -> None:
+        """Called once, before the model is spread over ranks or its step is captured."""

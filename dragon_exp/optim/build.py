@@ -1,24 +1,26 @@
 """The optimizer that a config names, and its settings at a step."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
+from dragon_exp.config.custom import CustomOptimizer
 from dragon_exp.config.instantiate import instantiate
-from dragon_exp.config.schema import Config
+from dragon_exp.config.schema import Config, GroupConfig, OptimizerConfig
 from dragon_exp.errors import UsageError
 from dragon_exp.models.contracts import Hidden
-from dragon_exp.optim import config as kinds
 from dragon_exp.optim import schedules
+from dragon_exp.optim.config import MuonConfig
 from dragon_exp.optim.groups import Groups, select
 from dragon_exp.optim.optimizers import SGD, AdamW, Muon, Shards
 
 
-def muon_matrices(config: kinds.OptimizerConfig, model: nn.Module) -> list[str]:
+def muon_matrices(config: OptimizerConfig, model: nn.Module) -> list[str]:
     """The parameters that take Muon. Ask before a layout cuts the model."""
-    if not isinstance(config, kinds.MuonConfig):
+    if not isinstance(config, MuonConfig):
         return []
     parameters = dict(model.named_parameters())
     if config.match is not None:
@@ -42,7 +44,7 @@ def build_optimizer(
     groups: Groups,
     matrices: list[str],
     shards: Shards | None = None,
-) -> torch.optim.Optimizer:
+) -> Optimizer:
     """An optimizer over those of `parameters` that ever train. Each group knows its `name`."""
     found: dict[tuple[str | None, bool], dict[str, Any]] = {}
     for name, parameter in parameters.items():
@@ -51,25 +53,32 @@ def build_optimizer(
             group = found.setdefault(key, {"name": key[0], "muon": key[1], "params": []})
             group["params"].append((name, parameter))
     listed = list(found.values()) or [{"name": None, "params": []}]  # a stage may be all frozen
-    node = config.optimizer
-    common: dict[str, Any] = {"lr": node.lr, "weight_decay": node.weight_decay}
-    if isinstance(node, kinds.SgdConfig):
-        return SGD(listed, momentum=node.momentum, **common)
-    if isinstance(node, kinds.CustomOptimizer):
-        return _custom(node, listed, common, config)
-    assert isinstance(node, kinds.AdamWConfig)
-    common |= {"betas": node.betas, "eps": node.eps}
-    if not isinstance(node, kinds.MuonConfig):
-        return AdamW(listed, **common)
+    return cast(Optimizer, config.optimizer.load()(config, listed, shards))
+
+
+def build_sgd(config: Config, groups: list[Any], shards: Shards | None) -> Optimizer:
+    return SGD(groups, **_arguments(config, "momentum"))
+
+
+def build_adamw(config: Config, groups: list[Any], shards: Shards | None) -> Optimizer:
+    return AdamW(groups, **_arguments(config, "betas", "eps"))
+
+
+def build_muon(config: Config, groups: list[Any], shards: Shards | None) -> Optimizer:
+    node = cast(MuonConfig, config.optimizer)
     dtype = torch.bfloat16 if config.trainer.precision == "bf16" else torch.float32
-    return Muon(listed, node.momentum, node.per_head, node.adjust_lr, dtype, shards, **common)
+    adamw = _arguments(config, "betas", "eps")
+    return Muon(groups, node.momentum, node.per_head, node.adjust_lr, dtype, shards, **adamw)
 
 
-def _custom(
-    node: kinds.CustomOptimizer, groups: list[Any], common: dict[str, Any], config: Config
-) -> torch.optim.Optimizer:
-    made = instantiate(node, "optimizer", groups, **common)
-    if not isinstance(made, torch.optim.Optimizer):
+def _arguments(config: Config, *keys: str) -> dict[str, Any]:
+    return {key: getattr(config.optimizer, key) for key in ("lr", "weight_decay", *keys)}
+
+
+def build_custom(config: Config, groups: list[Any], shards: Shards | None) -> Optimizer:
+    node = cast(CustomOptimizer, config.optimizer)
+    made = instantiate(node, "optimizer", groups, **_arguments(config))
+    if not isinstance(made, Optimizer):
         raise UsageError(f"optimizer._target_={node._target_} is not a torch.optim.Optimizer.")
     decays = [node.weight_decay, node.weight_decay_final]
     decays += [group.weight_decay for group in config.groups.values()]
@@ -80,7 +89,7 @@ def _custom(
 
 def settings_at(config: Config, name: str | None, step: int) -> tuple[float, float]:
     """A group's learning rate and weight decay for the update that follows `step`."""
-    node, group = config.optimizer, kinds.GroupConfig() if name is None else config.groups[name]
+    node, group = config.optimizer, GroupConfig() if name is None else config.groups[name]
     assert config.schedule.total_steps is not None
     lr = node.lr * group.lr_scale * schedules.lr_factor(group.schedule or config.schedule, step)
     decay = schedules.weight_decay(node, config.schedule.total_steps, step)

@@ -1,24 +1,15 @@
-"""Schema: optimizers, schedules and parameter groups."""
+"""The keys of each optimizer and each schedule."""
 
+import re
 from dataclasses import dataclass
 from typing import Literal
 
-from dragon_exp.config.fields import MOST_FP32, Custom, Node, result
+from dragon_exp.config.fields import result
+from dragon_exp.config.schema import DECAY_RAMP, Config, OptimizerConfig, ScheduleConfig
+from dragon_exp.errors import UsageError
 
 _BETAS = "Decay rates of Adam's two moments."
 _FINAL = "The last learning rate, as a share of the peak."
-_RAMP = "If set, the decay goes linearly to this over the schedule's second half."
-
-
-@dataclass
-class OptimizerConfig(Node):
-    lr: float = result(1e-3, "Peak learning rate.", least=0)
-    weight_decay: float = result(0.1, "Weight decay, on every tensor.", least=0)
-    weight_decay_final: float | None = result(None, _RAMP, least=0)
-    clip_norm: float | None = result(None, "Clip the global gradient norm to this.", above=0)
-    clip_value: float | None = result(
-        None, "Or clip each gradient element to ± this.", above=0, most=MOST_FP32
-    )
 
 
 @dataclass
@@ -27,12 +18,16 @@ class AdamWConfig(OptimizerConfig):
     betas: tuple[float, float] = result((0.9, 0.999), _BETAS, least=0, below=1)
     eps: float = result(1e-8, "Added to Adam's denominator.", above=0)
 
+    implementation = "dragon_exp.optim.build.build_adamw"
+    is_elementwise = True
+    state_copies = 2
+
 
 @dataclass
 class BitNetConfig(AdamWConfig):
     name: str = "bitnet"
     betas: tuple[float, float] = result((0.9, 0.95), _BETAS, least=0, below=1)
-    weight_decay_final: float | None = result(0.0, _RAMP, least=0)
+    weight_decay_final: float | None = result(0.0, DECAY_RAMP, least=0)
 
 
 @dataclass
@@ -45,6 +40,14 @@ class MuonConfig(AdamWConfig):
         "match_rms_adamw", "How a matrix's shape scales its learning rate."
     )
 
+    implementation = "dragon_exp.optim.build.build_muon"
+    is_elementwise = False
+    state_copies = 1
+
+    def check(self, config: Config) -> None:
+        super().check(config)
+        check_pattern("optimizer.match", self.match)
+
 
 @dataclass
 class SgdConfig(OptimizerConfig):
@@ -52,18 +55,8 @@ class SgdConfig(OptimizerConfig):
     weight_decay: float = result(0.0, "L2 penalty, added to the gradient.", least=0)
     momentum: float = result(0.0, "Momentum.", least=0, below=1)
 
-
-@dataclass
-class CustomOptimizer(Custom, OptimizerConfig):
-    pass
-
-
-@dataclass
-class ScheduleConfig(Node):
-    warmup_steps: int = result(20, "Steps of linear warm-up.", least=0)
-    total_steps: int | None = result(
-        None, "Length of the schedule; null is `trainer.max_steps` at the first launch.", least=1
-    )
+    implementation = "dragon_exp.optim.build.build_sgd"
+    is_elementwise = True
 
 
 @dataclass
@@ -102,6 +95,13 @@ class NoamConfig(ScheduleConfig):
     warmup_steps: int = result(20, "Steps of linear warm-up.", least=1)
     model_size: int | None = result(None, "Width in the formula; null is `model.n_embd`.", least=1)
 
+    def check(self, config: Config) -> None:
+        if self.model_size is None and config.model.n_embd is None:
+            raise UsageError("The noam schedule needs its model_size with your own model.")
+
+    def resolve(self, config: Config) -> None:
+        self.model_size = self.model_size or config.model.n_embd
+
 
 @dataclass
 class WsdConfig(ScheduleConfig):
@@ -118,27 +118,16 @@ class BitNetScheduleConfig(ScheduleConfig):
     )
 
 
-@dataclass
-class GroupConfig:
-    match: str | None = result(
-        None,
-        "A glob, a module's name, or `re:` and a regular expression; null is the group's name.",
-    )
-    lr_scale: float = result(1.0, "Factor on the learning rate.", least=0)
-    weight_decay: float | None = result(None, "The group's own weight decay.", least=0)
-    schedule: ScheduleConfig | None = result(None, "Its own schedule: a name, or a mapping.")
-    freeze_from: int | None = result(None, "First frozen step; 0 if only the end is set.", least=0)
-    freeze_until: int | None = result(None, "The step at which it thaws; null is never.", least=0)
+CHOICES = [
+    *(AdamWConfig, MuonConfig, BitNetConfig, SgdConfig),
+    *(CosineConfig, ConstantConfig, LinearConfig, ExponentialConfig, StepConfig, NoamConfig),
+    *(WsdConfig, BitNetScheduleConfig),
+]
 
-    @property
-    def freezes(self) -> bool:
-        return self.freeze_from is not None or self.freeze_until is not None
 
-    def frozen_at(self, step: int) -> bool:
-        """Whether the update that follows `step` completed ones leaves this group alone."""
-        thawed = self.freeze_until is not None and step >= self.freeze_until
-        return self.freezes and step >= (self.freeze_from or 0) and not thawed
-
-    @property
-    def always_frozen(self) -> bool:
-        return self.freeze_from == 0 and self.freeze_until is None
+def check_pattern(key: str, pattern: str | None) -> None:
+    if pattern and pattern.startswith("re:"):
+        try:
+            re.compile(pattern.removeprefix("re:"))
+        except (re.error, OverflowError) as error:
+            raise UsageError(f"{key} is not a regular expression: {error}.") from None

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 
 from torch import nn
 
+from dragon_exp.config.schema import GroupConfig
 from dragon_exp.errors import UsageError, suggest
-from dragon_exp.optim.config import GroupConfig
 
 
 def select(pattern: str, names: Sequence[str], key: str) -> list[str]:

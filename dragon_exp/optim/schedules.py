@@ -2,10 +2,11 @@
 
 import math
 
+from dragon_exp.config.schema import OptimizerConfig, ScheduleConfig
 from dragon_exp.optim import config as kinds
 
 
-def lr_factor(schedule: kinds.ScheduleConfig, step: int) -> float:
+def lr_factor(schedule: ScheduleConfig, step: int) -> float:
     """The share of the peak rate for the update that follows `step` completed ones."""
     assert schedule.total_steps is not None
     s, total, warmup = step + 1, schedule.total_steps, schedule.warmup_steps
@@ -33,7 +34,7 @@ def lr_factor(schedule: kinds.ScheduleConfig, step: int) -> float:
     return 1.0
 
 
-def weight_decay(optimizer: kinds.OptimizerConfig, total_steps: int, step: int) -> float:
+def weight_decay(optimizer: OptimizerConfig, total_steps: int, step: int) -> float:
     """Constant for half of the schedule, then a line to `weight_decay_final`."""
     if optimizer.weight_decay_final is None:
         return optimizer.weight_decay

@@ -11,21 +11,22 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import ParallelStrategy
 from torch import Tensor, nn
 
-from dragon_exp.config.memory import offloaded
+from dragon_exp.config.layout import Layout, offloaded
 from dragon_exp.config.schema import Config
+from dragon_exp.errors import UsageError
 from dragon_exp.lightning_internals import sync_tensor
 from dragon_exp.models.base import evaluating
 from dragon_exp.models.build import Values
+from dragon_exp.models.contracts import Staged
 from dragon_exp.optim.build import build_optimizer, muon_matrices
 from dragon_exp.optim.groups import Groups
 from dragon_exp.optim.optimizers import local
-from dragon_exp.config.layout import Layout
 from dragon_exp.parallel.ranks import Ranks
+from dragon_exp.step.contracts import Task
 from dragon_exp.step.gradients import MicroBatch, Sums, add_up
-from dragon_exp.step.objective import Errand, Objective
+from dragon_exp.step.objective import ModelCall, Objective
 from dragon_exp.step.offload import activations_on_host
 from dragon_exp.step.recompute import recompute
-from dragon_exp.train.module import Experiment
 
 T = TypeVar("T")
 
@@ -46,6 +47,14 @@ class Strategy(ParallelStrategy):
         self.offloaded = offloaded(config)
         # Ranks that work on the same rows must report them once.
         self.reports = self.tensor_rank == 0 and self.stage == layout.stages - 1
+
+    @classmethod
+    def check_support(cls, config: Config, layout: Layout, model: nn.Module, task: Task) -> None:
+        """Refuse a model or a task that does not offer what this layout needs."""
+        if config.memory.recompute_every and not isinstance(model, Staged):
+            raise UsageError(
+                "memory.recompute_every needs a model that offers stages(). Set it to 0."
+            )
 
     def prepare(self, objective: Objective, groups: Groups, values: Values | None = None) -> None:
         """Spread the model and build its optimizer. `values` are for a model on meta.
@@ -164,11 +173,11 @@ class Strategy(ParallelStrategy):
         return range(self.data_rank * share, (self.data_rank + 1) * share)
 
     def run_model(self, work: Callable[[nn.Module], T]) -> T:
-        errand = Errand(work)
+        call = ModelCall(work)
         with torch.no_grad(), evaluating(self.objective):
-            self.infer(errand)
+            self.infer(call)
         self.release()
-        return errand.result
+        return call.result
 
     def gather_rows(self, value: T) -> list[T]:
         return self.ranks.all_gather(value)[:: self.layout.tensor * self.layout.stages]
@@ -249,9 +258,8 @@ class Strategy(ParallelStrategy):
 
         The captured step goes, since NCCL cannot shut down while a graph holds its collectives.
         """
-        module = cast(Experiment, self.lightning_module)
-        if module.program:
-            module.program.drop_graph()
+        if program := getattr(self.lightning_module, "program", None):
+            program.drop_graph()
 
     @property
     def root_device(self) -> torch.device:
@@ -283,3 +291,12 @@ class Strategy(ParallelStrategy):
         if not isinstance(tensor, Tensor) or self.world_size == 1:
             return tensor
         return sync_tensor(tensor, group, reduce_op)
+
+
+def build_strategy(config: Config, layout: Layout, ranks: Ranks) -> Strategy:
+    return cast(Strategy, config.parallel.load()(config, layout, ranks))
+
+
+def require_of_layout(holds: object, layout: Layout, need: str) -> None:
+    if not holds:
+        raise UsageError(f"parallel={layout.name} needs {need}. Use parallel=fsdp or ddp.")

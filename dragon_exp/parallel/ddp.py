@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from dragon_exp.config.fields import Custom
+from dragon_exp.config.custom import Custom
 from dragon_exp.parallel.base import Strategy
 from dragon_exp.parallel.buckets import GradientBuckets
 from dragon_exp.parallel.config import DdpConfig

@@ -13,8 +13,8 @@ import torch.distributed as dist
 from torch.distributed import constants, distributed_c10d
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from dragon_exp.errors import UsageError
 from dragon_exp.config.layout import Layout
+from dragon_exp.errors import UsageError
 
 T = TypeVar("T")
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"

@@ -8,18 +8,29 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from dragon_exp.config.layout import Layout
+from dragon_exp.config.schema import Config
 from dragon_exp.models.contracts import Share, Splittable
 from dragon_exp.optim.optimizers import local
-from dragon_exp.parallel.base import Strategy
+from dragon_exp.parallel.base import Strategy, require_of_layout
 from dragon_exp.parallel.collectives import Collectives, paired
 from dragon_exp.parallel.config import TensorConfig
 from dragon_exp.parallel.ddp import DdpStrategy
 from dragon_exp.parallel.fsdp import FsdpStrategy
+from dragon_exp.step.contracts import Task
 from dragon_exp.step.gradients import MicroBatch, Sums
 
 
 class TensorStrategy(Strategy):
     """A split parameter is a plain, smaller tensor, which DDP or FSDP takes as it is."""
+
+    @classmethod
+    def check_support(cls, config: Config, layout: Layout, model: nn.Module, task: Task) -> None:
+        is_splittable = isinstance(model, Splittable)
+        require_of_layout(is_splittable, layout, "a model that offers split_axes() and share")
+        share, options = cast(Splittable, model).share, cast(TensorConfig, config.parallel)
+        options.check_split(layout.tensor, len(share.heads), len(share.neurons))
+        super().check_support(config, layout, model, task)
 
     @cached_property
     def mesh(self) -> DeviceMesh:

@@ -2,28 +2,19 @@
 
 import copy
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
-from pathlib import Path
-from tempfile import TemporaryDirectory
-
-import torch
-from torch import Tensor
+import pkgutil
+from collections.abc import Sequence
+from typing import cast
 
 from dragon_exp.config.compose import Sources, compose_groups, key_of, resolve
+from dragon_exp.config.layout import Layout, Machine, resolve_layout
 from dragon_exp.config.parse import parse
 from dragon_exp.config.schema import Config
-from dragon_exp.data.build import build_dataset
-from dragon_exp.data.config import TextConfig
 from dragon_exp.data.contracts import Dataset
 from dragon_exp.errors import UsageError
 from dragon_exp.hardware.devices import this_machine
-from dragon_exp.launch.compose_config import checked, configure, find_source
-from dragon_exp.config.layout import Layout, Machine, fewest_ranks, resolve_layout
-from dragon_exp.runs.console import silenced
-from dragon_exp.tasks.distill.dataset import ImageDataset
-from dragon_exp.tasks.stream.config import stream_of
+from dragon_exp.launch.check_config import check_config
+from dragon_exp.launch.compose_config import compose_config, find_source
 
 MOST_RANKS, MOST_TOKENS = 2**16, 2**22
 
@@ -33,7 +24,7 @@ def planned_config(
 ) -> tuple[Config, list[str]]:
     """The config, and notes. A default batch too small for the ranks is raised, not refused."""
     try:
-        config = checked(configure(overrides, sources, trust_code))
+        config = check_config(compose_config(overrides, sources, trust_code))
         resolve_layout(config, machine_for(config))
         return config, []
     except UsageError:
@@ -46,7 +37,7 @@ def planned_config(
         f"This layout cannot share out a batch of {given} rows, so the plan is for {raised}. "
         "Give that to train."
     )
-    return checked(configure([*overrides, raised], sources, trust_code)), [note]
+    return check_config(compose_config([*overrides, raised], sources, trust_code)), [note]
 
 
 def _least_batch(config: Config) -> int:
@@ -65,7 +56,7 @@ def _least_batch(config: Config) -> int:
 
 def _devices(config: Config) -> int:
     parallel = config.parallel
-    fewest = -(-fewest_ranks(parallel) // parallel.num_nodes)
+    fewest = -(-parallel.fewest_ranks // parallel.num_nodes)
     return fewest if parallel.devices == "auto" else parallel.devices
 
 
@@ -97,56 +88,12 @@ def assumptions(config: Config, layout: Layout) -> list[str]:
     return notes
 
 
-@contextmanager
-def blank_dataset(config: Config) -> Iterator[Dataset]:
+def blank_dataset(config: Config) -> Dataset:
     """Batches of the run's shapes. A corpus is not read, and a teacher is not run."""
-    config, source = copy.deepcopy(config), find_source(config) if config.run.init_from else None
-    data = config.data
-    if not isinstance(data, TextConfig):
-        dataset = build_dataset(config, source)
-        if isinstance(dataset, ImageDataset):
-            _blank_images(dataset)
-        yield dataset
-        return
-    if data.seq_len > MOST_TOKENS:
+    data, source = config.data, find_source(config) if config.run.init_from else None
+    if (data.seq_len or 0) > MOST_TOKENS:
         raise UsageError(
             f"A plan is for rows of at most {MOST_TOKENS:,} tokens. Lower data.seq_len."
         )
-    if stream := stream_of(config):
-        stream.stretch = stream.val_stretch = None
-    with TemporaryDirectory() as folder:
-        text = Path(folder, "blank.txt")
-        text.write_text("a b " * 2 * (data.seq_len + 1), encoding="utf-8")  # four windows, or more
-        config.data = TextConfig(
-            path=str(text),
-            val_path=str(text),
-            cache_dir=folder,
-            tokenizer=data.tokenizer,
-            seq_len=data.seq_len,
-            batch_size=data.batch_size,
-            val_max_tokens=min(data.val_max_tokens, 2 * data.seq_len),
-        )
-        with silenced():
-            dataset = build_dataset(config, source)
-        row, held_out = dataset.batch(0, range(1)), dataset.validation_batch(range(1))
-        vars(dataset).update(
-            batch=lambda step, rows: _repeated(row, rows),
-            validation_batch=partial(_repeated, held_out),
-            validation_rows=-(-data.val_max_tokens // data.seq_len),
-        )
-        yield dataset
-
-
-def _repeated(row: dict[str, Tensor], rows: range) -> dict[str, Tensor]:
-    return {name: x.expand(len(rows), -1) for name, x in row.items()}
-
-
-def _blank_images(dataset: ImageDataset) -> None:
-    side, teacher = dataset.data.image_size, dataset.teacher
-    tokens = (1 + (side // teacher.patch_size) ** 2, teacher.width)
-
-    def examples(crops: Sequence[object]) -> dict[str, Tensor]:
-        shapes = {"pixels": (3, side, side), "features": tokens}
-        return {name: torch.empty(len(crops), *shape) for name, shape in shapes.items()}
-
-    vars(dataset).update(examples=examples, mean=torch.empty(tokens))
+    build = pkgutil.resolve_name(data.blank_implementation or data.implementation)
+    return cast(Dataset, build(config, source))

@@ -7,19 +7,18 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from dragon_exp.config.memory import micro_batch_sizes, offloadable, offloaded
+from dragon_exp.config.layout import Layout, Machine, offloaded, resolve_layout
+from dragon_exp.config.memory import micro_batch_sizes
 from dragon_exp.config.schema import Config
-from dragon_exp.data.config import DragonConfig
 from dragon_exp.errors import UsageError
-from dragon_exp.launch.check_config import check
+from dragon_exp.launch.check_config import check_config
 from dragon_exp.launch.check_run import check_training
-from dragon_exp.config.layout import Layout, Machine, resolve_layout
 from dragon_exp.step.capture import uses_program
-from dragon_exp.tracing.fake_tensors import UntraceableError, phantom
+from dragon_exp.tracing.fake_tensors import UntraceableError, fake_mode
 from dragon_exp.tracing.memory_tracker import CUBLAS_WORKSPACE, KINDS
 from dragon_exp.tracing.tracer import Tracer, Usage
-from dragon_exp.train.autotune import HEADROOM
-from dragon_exp.train.callbacks.build import users_callbacks
+from dragon_exp.training.autotune import HEADROOM
+from dragon_exp.training.callbacks.build import users_callbacks
 
 Changes = dict[str, Any]  # values by their keys
 
@@ -45,9 +44,9 @@ class Footprint(NamedTuple):
         return int(max(cached, usage.peaks.sum(1).max()))
 
 
-def outlined(config: Config, layout: Layout, tracer: Tracer) -> nn.Module:
+def checked_model(config: Config, layout: Layout, tracer: Tracer) -> nn.Module:
     """The model, once the run has passed a launch's checks."""
-    with suppress(UntraceableError), phantom(layout.accelerator):
+    with suppress(UntraceableError), fake_mode(layout.accelerator):
         return check_training(config, layout, tracer.dataset)
     return check_training(config, layout, tracer.dataset)
 
@@ -109,15 +108,15 @@ class Budget:
 
     def _savers(self) -> list[Changes]:
         config, savers = self.config, list[Changes]()
-        if getattr(config.model, "executor", "auto") != "auto" and self.layout.accelerator != "mps":
+        if config.model.executor not in (None, "auto") and self.layout.accelerator != "mps":
             savers.append({"model.executor": "auto"})
         if self.as_given().captured:
             savers.append({"trainer.capture": False})
         if config.memory.recompute_every != 1:
-            is_lean = isinstance(config.model, DragonConfig) and not config.memory.recompute_every
+            is_lean = config.model.has_neurons and not config.memory.recompute_every
             savers.append({"memory.lean": True} if is_lean else {"memory.recompute_every": 1})
         if not offloaded(config):
-            savers += [{"memory.offload": part} for part in offloadable(config.parallel)]
+            savers += [{"memory.offload": part} for part in config.parallel.offloadable]
         return [*savers, {"memory.offload": "all"}]
 
     def _largest(self, changes: Changes, sizes: list[int]) -> Footprint:
@@ -136,8 +135,8 @@ class Budget:
         try:
             config, layout = self._changed(changes, size)
             if changes:
-                check(config)
-                outlined(config, layout, self.tracer)
+                check_config(config)
+                checked_model(config, layout, self.tracer)
                 uses_program(config, layout, users_callbacks(config))
         except UsageError:
             return False

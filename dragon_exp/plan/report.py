@@ -9,26 +9,22 @@ import numpy as np
 import torch
 from torch import nn
 
-from dragon_exp.config.memory import offloaded, tunes
+from dragon_exp.config.layout import Layout, offloaded
+from dragon_exp.config.memory import is_autotuned
 from dragon_exp.config.schema import Config
-from dragon_exp.data.config import DragonConfig, TextConfig
-from dragon_exp.hardware.flops import flops_per_token
 from dragon_exp.kernels.executors import choose_executor
-from dragon_exp.launch.resolve_config import pin
+from dragon_exp.launch.resolve_config import fill_open_keys, settle_layout
 from dragon_exp.launch.spec import state_layout
 from dragon_exp.models.contracts import Staged, Stateful
 from dragon_exp.models.dragon.lowbit.spec import describe_lowbit
 from dragon_exp.optim.build import settings_at
 from dragon_exp.optim.groups import Groups
-from dragon_exp.parallel.config import ZeroConfig
-from dragon_exp.config.layout import Layout, resolve_layout
 from dragon_exp.parallel.pipeline.base import cut_stages
 from dragon_exp.parallel.pipeline.timeline import bubble, timeline
 from dragon_exp.plan.assumptions import assumptions, blank_dataset, machine_for
-from dragon_exp.plan.budget import Budget, Footprint, outlined
+from dragon_exp.plan.budget import Budget, Footprint, checked_model
 from dragon_exp.runs.folder import RunFolder
-from dragon_exp.tasks.distill.config import DistillConfig
-from dragon_exp.tracing.fake_tensors import UntraceableError, phantom
+from dragon_exp.tracing.fake_tensors import UntraceableError, fake_mode
 from dragon_exp.tracing.memory_tracker import KINDS
 from dragon_exp.tracing.tracer import MESSAGES, PHASES, Tracer, Usage
 
@@ -38,23 +34,21 @@ Report = dict[str, Any]
 
 def plan(config: Config, notes: Sequence[str] = ()) -> Report:
     """It refuses what a launch would, and writes nothing."""
-    config, machine = pin(config, RunFolder.of(config.run), None), machine_for(config)
-    layout = resolve_layout(config, machine)
-    config.trainer.precision = layout.precision  # type: ignore[assignment]
+    config, machine = fill_open_keys(config, RunFolder.of(config.run), None), machine_for(config)
+    layout = settle_layout(config, machine)
     notes = [*notes, *assumptions(config, layout)]
-    with blank_dataset(config) as dataset:
-        tracer, executor = Tracer(config, dataset), _executor(config, layout)
-        model, budget = outlined(config, layout, tracer), Budget(config, machine, tracer)
-        try:
-            found, is_traced = budget.as_given(), True
-            verdict = _verdict(budget, found)
-        except UntraceableError as error:
-            found, is_traced = _lower_bound(config, layout, tracer, model), False
-            verdict = None
-            notes.append(
-                f"The step does not run on fake tensors ({error}). So the memory is a lower bound, "
-                "without activations, and neither the bytes sent nor a budget can be checked."
-            )
+    tracer, executor = Tracer(config, blank_dataset(config)), _executor(config, layout)
+    model, budget = checked_model(config, layout, tracer), Budget(config, machine, tracer)
+    try:
+        found, is_traced = budget.as_given(), True
+        verdict = _verdict(budget, found)
+    except UntraceableError as error:
+        found, is_traced = _lower_bound(config, layout, tracer, model), False
+        verdict = None
+        notes.append(
+            f"The step does not run on fake tensors ({error}). So the memory is a lower bound, "
+            "without activations, and neither the bytes sent nor a budget can be checked."
+        )
     layout, parameters = found.layout, sum(p.numel() for p in model.parameters())
     groups = Groups(config.groups, model)
     return {
@@ -81,12 +75,12 @@ def plan(config: Config, notes: Sequence[str] = ()) -> Report:
 
 def _executor(config: Config, layout: Layout) -> str | None:
     """What `auto` becomes."""
-    if not isinstance(config.model, DragonConfig):
+    if config.model.executor is None:
         return None
-    with phantom(layout.accelerator):
+    with fake_mode(layout.accelerator):
         name = choose_executor(config.model.executor, torch.device(layout.accelerator))
     if layout.accelerator == "mps":  # the fake device would choose as a CPU does
-        config.model.executor = name  # type: ignore[assignment]
+        config.model.executor = name
     return name
 
 
@@ -125,10 +119,10 @@ def _flops(config: Config, tracer: Tracer, found: Footprint, executor: str | Non
     """A formula's, or else the products that the trace saw, recomputed ones included."""
     data, seen = config.data, found.layout.data * found.layout.tensor
     seen *= 0 if executor == "fused" else sum(round(float(each.flops)) for each in found.usages)
-    if not isinstance(data, TextConfig):
+    if data.seq_len is None:
         return {"flops_per_token": None, "flops_per_step": seen or None}
     tokens = data.batch_size * data.seq_len
-    each = flops_per_token(config.model, tracer.vocab_size or 0, data.seq_len) or seen // tokens
+    each = config.model.flops_per_token(tracer.vocab_size or 0, data.seq_len) or seen // tokens
     return {"flops_per_token": each or None, "flops_per_step": each * tokens or None}
 
 
@@ -149,7 +143,7 @@ def _batch(config: Config, layout: Layout) -> Report:
     rows = config.data.batch_size
     return {
         "batch_size": rows,
-        "seq_len": getattr(config.data, "seq_len", None),
+        "seq_len": config.data.seq_len,
         "micro_batch_size": layout.micro_batch_size,
         "micro_batches": rows // layout.data // layout.micro_batch_size,
         "steps": config.trainer.max_steps,
@@ -238,15 +232,13 @@ def _named(names: Sequence[str], values: Any) -> dict[str, int]:
 
 def _limits(config: Config, layout: Layout) -> list[str]:
     """What the trace does not see."""
-    is_open = tunes(config) and config.memory.budget_mb is None
+    is_open = is_autotuned(config) and config.memory.budget_mb is None
     limits = {
         "The run's probes will choose the micro-batch, and this is for the largest. Set "
         "memory.budget_mb to plan for their choice.": is_open,
         "torch.compile is not traced: this is the uncompiled step.": config.trainer.compile,
-        "DeepSpeed's engine is not traced: its share of the memory and the bytes sent follow its "
-        "rules, at their most.": isinstance(config.parallel, ZeroConfig),
-        "The pipeline engine's own buffers are not traced.": layout.stages > 1,
-        "The teacher is not counted.": isinstance(config.task, DistillConfig),
+        config.parallel.plan_note: True,
+        config.task.plan_note: True,
         "This is a CPU's step, with MPS's executor.": layout.accelerator == "mps",
     }
-    return [note for note, applies in limits.items() if applies]
+    return [note for note, applies in limits.items() if note and applies]

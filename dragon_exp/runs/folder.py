@@ -3,7 +3,7 @@
 import os
 import secrets
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,7 @@ from dragon_exp.runs.files import read_json, write_json, write_text
 RUN_FORMAT = 1
 NFS_SECONDS = 70  # by default, NFS remembers for up to a minute that a file was missing
 # A folder of runs has one of these.
-LEDGERS = {"sweep": "sweep.json", "bundle": "bundle.json"}
+STATE_FILES = {"sweep": "sweep.json", "bundle": "bundle.json"}
 
 
 def check_format(what: object, found: Any, known: int) -> None:
@@ -80,7 +80,6 @@ class RunFolder:
         self.summary_file = path / "summary.json"
         self.metrics_file = path / "metrics.jsonl"
         self.samples_file = path / "samples.jsonl"
-        self.rollouts_file = path / "rollouts.jsonl"
         self.log_file = path / "train.log"
         self.checkpoints = path / "checkpoints"
 
@@ -99,42 +98,42 @@ class RunFolder:
         else:
             yield cls.of(run)
 
-    def ledger(self, kind: str, version: int) -> dict[str, Any]:
+    def read_state(self, kind: str, version: int) -> dict[str, Any]:
         """What a sweep or a bundle has recorded here; nothing, if it is new."""
-        self.check_holds_no("run", *(LEDGERS.keys() - {kind}))
-        file = self.path / LEDGERS[kind]
+        self.check_holds_no("run", *(STATE_FILES.keys() - {kind}))
+        file = self.path / STATE_FILES[kind]
         if not file.is_file():
             return {}
         try:
-            ledger: dict[str, Any] = read_json(file)
-            found = ledger[f"{kind}_format"]
+            state: dict[str, Any] = read_json(file)
+            found = state[f"{kind}_format"]
         except (ValueError, KeyError, TypeError):
             raise UsageError(
                 f"{file} is damaged, or not from dragon_exp. Choose another run.dir."
             ) from None
         check_format(file, found, version)
-        return ledger
+        return state
 
-    def write_ledger(self, kind: str, version: int, ledger: dict[str, Any]) -> None:
-        write_json(self.path / LEDGERS[kind], {f"{kind}_format": version, **ledger})
+    def write_state(self, kind: str, version: int, state: dict[str, Any]) -> None:
+        write_json(self.path / STATE_FILES[kind], {f"{kind}_format": version, **state})
 
     def holds_run(self) -> bool:
         return self.spec_file.is_file() and self.config_file.is_file()
 
-    def check_usable(self) -> None:
+    def check_usable(self, task_files: Sequence[str] = ()) -> None:
         """Refuse a place where a run would overwrite files that are not a run's."""
         if self.spec_file.is_file():
             self.spec()
             return
-        self.check_holds_no(*LEDGERS)
+        self.check_holds_no(*STATE_FILES)
         ours = (self.config_file, self.summary_file, self.metrics_file, self.checkpoints)
-        for path in (*ours, self.samples_file, self.rollouts_file, self.log_file):
+        for path in (*ours, self.samples_file, self.log_file, *map(self.path.joinpath, task_files)):
             if path.exists():
                 raise UsageError(f"{path} is not from a run of dragon_exp. Choose another run.dir.")
 
     def check_holds_no(self, *kinds: str) -> None:
         for kind in kinds:
-            if (self.spec_file if kind == "run" else self.path / LEDGERS[kind]).is_file():
+            if (self.spec_file if kind == "run" else self.path / STATE_FILES[kind]).is_file():
                 raise UsageError(f"{self.path} holds a {kind}. Choose another run.dir or run.name.")
 
     @contextmanager

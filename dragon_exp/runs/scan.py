@@ -25,7 +25,7 @@ _BULKY = {"checkpoints", "wandb"}
 
 
 @dataclass
-class Surveyed:
+class ScannedRun:
     folder: RunFolder
     config: Config | None
     spec: dict[str, Any]
@@ -64,7 +64,7 @@ def _numbers(row: Row) -> Row:
     return {key: value for key, value in row.items() if is_number(value)}
 
 
-def survey(places: Iterable[str | Path]) -> list[Surveyed]:
+def scan_runs(places: Iterable[str | Path]) -> list[ScannedRun]:
     """Every run at or under these folders, once however many links lead to it."""
     found: set[Path] = set()
     for place in places:
@@ -98,7 +98,7 @@ def _find(path: Path, seen: set[Path]) -> Iterator[Path]:
             yield from _find(below.resolve() if entry.is_symlink() else below, seen)
 
 
-def _read(folder: RunFolder) -> Surveyed:
+def _read(folder: RunFolder) -> ScannedRun:
     summary = _summary(folder)
     status = summary.get("status")
     if status == "running" and not _has_writer(folder):
@@ -113,9 +113,9 @@ def _read(folder: RunFolder) -> Surveyed:
     parts = {"config.yaml": config, "spec.json": spec, "summary.json": isinstance(status, str)}
     if unread := [name for name, part in parts.items() if not part]:
         problem = f"Missing, damaged or newer than run format {RUN_FORMAT}: {', '.join(unread)}"
-        return Surveyed(folder, config, spec, "incomplete", problem, summary)
+        return ScannedRun(folder, config, spec, "incomplete", problem, summary)
     error = summary.get("error")
-    return Surveyed(folder, config, spec, str(status), str(error) if error else None, summary)
+    return ScannedRun(folder, config, spec, str(status), str(error) if error else None, summary)
 
 
 def _summary(folder: RunFolder) -> dict[str, Any]:

@@ -20,7 +20,7 @@ EXPORT_KEY = "dragon_exp"  # in a safetensors file's metadata
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredModel:
     path: Path
     kind: Literal["checkpoint", "export", "bdh"]
     config: Config
@@ -30,7 +30,7 @@ class Stored:
     fingerprint: str | None  # of the data it was trained on
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint) -> "Stored":
+    def of(cls, checkpoint: Checkpoint) -> "StoredModel":
         manifest, file = checkpoint.manifest, checkpoint.path / TOKENIZER
         return cls(
             checkpoint.path,
@@ -51,7 +51,7 @@ def is_torch_file(path: Path) -> bool:
         return file.read(4) == b"PK\x03\x04"
 
 
-def find_stored(name: str | Path) -> Stored:
+def find_stored(name: str | Path) -> StoredModel:
     """A run folder stands for its newest whole checkpoint."""
     try:
         return _find_stored(name, user_path(name).resolve())
@@ -59,7 +59,7 @@ def find_stored(name: str | Path) -> Stored:
         raise UsageError(f"Cannot read {error.filename or name}: {error.strerror}.") from None
 
 
-def _find_stored(name: str | Path, path: Path) -> Stored:
+def _find_stored(name: str | Path, path: Path) -> StoredModel:
     if is_torch_file(path):
         raise UsageError(
             f"{name} is a torch file, which holds no config. For a BDH state dict, make a run of "
@@ -72,10 +72,10 @@ def _find_stored(name: str | Path, path: Path) -> Stored:
     if (path / MANIFEST).is_file():
         if damage := Checkpoint(path).damage():
             raise UsageError(f"{name} is damaged: {damage}. Name another checkpoint.")
-        return Stored.of(Checkpoint(path))
+        return StoredModel.of(Checkpoint(path))
     folder = RunFolder(path)
     if checkpoint := newest_whole(folder.checkpoints if folder.checkpoints.is_dir() else path):
-        return Stored.of(checkpoint)
+        return StoredModel.of(checkpoint)
     if folder.holds_run() and has_saved(folder):
         raise UsageError(f"The checkpoints of {name} were removed. Restore one, or name an export.")
     if folder.holds_run():
@@ -88,7 +88,7 @@ def _find_stored(name: str | Path, path: Path) -> Stored:
     raise UsageError(f"{name} {problem} a run folder, a checkpoint or an exported file.")
 
 
-def _export(path: Path) -> Stored:
+def _export(path: Path) -> StoredModel:
     damaged = UsageError(f"{path} is damaged, or is not a file that `export` wrote.")
     try:
         with safe_open(path, framework="numpy") as file:
@@ -105,5 +105,7 @@ def _export(path: Path) -> Stored:
             "tokenizer": str() | None as tokenizer,
             "fingerprint": fingerprint,
         }:
-            return Stored(path, "export", parse(config), step, vocab_size, tokenizer, fingerprint)
+            return StoredModel(
+                path, "export", parse(config), step, vocab_size, tokenizer, fingerprint
+            )
     raise damaged

@@ -7,13 +7,12 @@ import torch
 from lightning.pytorch import Callback
 from torch import Tensor, nn
 
-from dragon_exp.config.instantiate import custom_nodes
-from dragon_exp.config.memory import offloaded
+from dragon_exp.config.custom import custom_nodes
+from dragon_exp.config.layout import Layout, offloaded
 from dragon_exp.config.schema import Config
 from dragon_exp.errors import UsageError
-from dragon_exp.hardware.graphs import Replayed
-from dragon_exp.config.layout import Layout
-from dragon_exp.step.gradients import MicroBatch, Outcome
+from dragon_exp.hardware.graphs import GraphedFunction
+from dragon_exp.step.gradients import MicroBatch, StepResult
 from dragon_exp.step.program import TrainingProgram
 
 STEP_HOOKS = ("on_after_backward", "on_before_optimizer_step")
@@ -26,7 +25,7 @@ def acts_inside_step(callback: Callback) -> bool:
 def uses_program(config: Config, layout: Layout, callbacks: Sequence[Callback]) -> bool:
     """What `trainer.capture` becomes. `true` is refused where a replay would not be the step."""
     obstacle = None
-    if layout.stages > 1 or layout.name == "deepspeed_zero":
+    if not config.parallel.can_capture:
         obstacle = f"parallel={layout.name} directs each step from the host"
     elif (layout.accelerator, layout.backend) == ("cuda", "gloo") and layout.name != "single":
         obstacle = "parallel.backend=gloo sends its messages through the host"
@@ -52,7 +51,7 @@ class StepProgram(TrainingProgram):
         self,
         model: nn.Module,
         optimizer: torch.optim.Optimizer,
-        step: Callable[[Sequence[MicroBatch]], Outcome],
+        step: Callable[[Sequence[MicroBatch]], StepResult],
         example: Sequence[MicroBatch],
     ) -> None:
         super().__init__(model, optimizer, NotImplemented, example)
@@ -64,9 +63,9 @@ class StepProgram(TrainingProgram):
 
     def drop_graph(self) -> None:
         """Unlike `reset`, this does not wait for a device that may be stuck in a collective."""
-        self._run = Replayed(self.device, free_cache=True)
+        self._run = GraphedFunction(self.device, free_cache=True)
 
-    def take_step(self, batches: Sequence[MicroBatch]) -> Outcome:
+    def take_step(self, batches: Sequence[MicroBatch]) -> StepResult:
         self.upload(batches)
         self.replay()
         # The next replay overwrites these, and the host reads them only now and then.

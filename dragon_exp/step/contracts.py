@@ -5,6 +5,8 @@ from typing import Any, Protocol, TypeVar, runtime_checkable
 
 from torch import Tensor, nn
 
+from dragon_exp.config.layout import Layout
+
 Number = Tensor | float
 Metric = Number | tuple[Number, Number]  # a sum over the loss's count, or (sum, its own count)
 # (loss_sum, count), or (loss_sum, count, metrics)
@@ -73,3 +75,11 @@ class Committing(Task, Protocol):
 
     def commit_step(self) -> None:
         """Called once a step, after the update. It is part of a captured step."""
+
+
+@runtime_checkable
+class ChecksModel(Protocol):
+    """A built-in task with needs that only the built model can answer."""
+
+    def check_model(self, model: nn.Module, layout: Layout) -> None:
+        """Raise `UsageError` before the launch, if the task cannot train this model."""

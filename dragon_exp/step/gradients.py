@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from dragon_exp.config.schema import OptimizerConfig
 from dragon_exp.hardware.devices import widest_float
-from dragon_exp.optim.config import OptimizerConfig
 from dragon_exp.optim.lists import by_kind, spread
 
 
@@ -73,14 +73,14 @@ class Engine(Protocol):
         """Drop gradients that overflowed."""
 
 
-class Outcome(NamedTuple):
+class StepResult(NamedTuple):
     totals: Tensor  # [3]: the mean loss, the gradient's norm before clipping, the count
     metrics: dict[str, Tensor]  # this rank's sums
 
 
 def compute_gradients(
     engine: Engine, batches: Sequence[MicroBatch], clip: OptimizerConfig, scale: float = 1.0
-) -> Outcome:
+) -> StepResult:
     """Leave the clipped gradients of the global mean loss. The host never waits for the device.
 
     A task reports its count only with its loss, so the sum is what goes backward; the division
@@ -102,7 +102,7 @@ def compute_gradients(
         if clip.clip_value is not None:
             torch._foreach_clamp_min_(gradients, -clip.clip_value)
             torch._foreach_clamp_max_(gradients, clip.clip_value)
-    return Outcome(torch.stack([loss / divisor, norm, count]), sums.metrics)
+    return StepResult(torch.stack([loss / divisor, norm, count]), sums.metrics)
 
 
 def _squared_norm(held: list[tuple[Tensor, int]], like: Tensor) -> Tensor:
@@ -126,7 +126,9 @@ class LossScale:
     def __init__(self) -> None:
         self.value = 1.0  # the summed loss is already the mean times the count
 
-    def attempt(self, engine: Engine, step: int, compute: Callable[[float], Outcome]) -> Outcome:
+    def attempt(
+        self, engine: Engine, step: int, compute: Callable[[float], StepResult]
+    ) -> StepResult:
         if step and step % self.GROWTH_INTERVAL == 0:
             self.value = min(2 * self.value, self.MOST)
         while True:

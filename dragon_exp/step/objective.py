@@ -6,6 +6,8 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
+from dragon_exp.config.schema import Config
+from dragon_exp.data.contracts import Dataset
 from dragon_exp.hardware.devices import autocast
 from dragon_exp.models.contracts import Keyed
 from dragon_exp.step.contracts import Loss, Number, PipelineTask, Task
@@ -15,7 +17,12 @@ from dragon_exp.step.recompute import run_stages
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-class Errand:
+def build_task(config: Config, dataset: Dataset) -> Task:
+    """A task must be quick to build, since the checks before a launch build one too."""
+    return cast(Task, config.task.load()(config, dataset))
+
+
+class ModelCall:
     """Work on the model that goes through a layout's wrappers in place of a batch."""
 
     def __init__(self, work: Callable[[nn.Module], Any]) -> None:
@@ -43,7 +50,7 @@ class Objective(nn.Module):
         """The fields of `Sums`, in a plain tuple, which every wrapper can look into."""
         self._set_keys(keys)
         with autocast(self.device, self.precision):
-            if isinstance(data, Errand):
+            if isinstance(data, ModelCall):
                 data.result = data.work(self.model)
                 return ()
             return tuple(self._sums(self._loss(self.model, data)))

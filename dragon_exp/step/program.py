@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_map_only
 
 from dragon_exp.hardware.devices import wait_for
-from dragon_exp.hardware.graphs import Replayed
+from dragon_exp.hardware.graphs import GraphedFunction
 from dragon_exp.optim.optimizers import BuiltinOptimizer
 from dragon_exp.step.operators import trace_operators
 
@@ -26,7 +26,7 @@ class TrainingProgram:
     """
 
     _recorded_with: list[Any] | None
-    _run: Replayed[Tensor]
+    _run: GraphedFunction[Tensor]
 
     def __init__(
         self,
@@ -80,7 +80,7 @@ class TrainingProgram:
                 "The optimizer stepped or loaded a state outside this program. Call reset() first."
             )
         if (fixed := self._fixed()) != self._recorded_with:
-            self._recorded_with, self._run = fixed, Replayed(self.device, free_cache=True)
+            self._recorded_with, self._run = fixed, GraphedFunction(self.device, free_cache=True)
         self._send_settings()
         self._last = self._run(self._step)
         self.replay_count += 1
@@ -115,7 +115,7 @@ class TrainingProgram:
         self.replay_count = 0
         self._stepping = self._overtaken = False
         self._recorded_with = None
-        self._run = Replayed(self.device, free_cache=True)
+        self._run = GraphedFunction(self.device, free_cache=True)
 
     def diagnostics(self) -> dict[str, Any]:
         """How the step runs. Like the other reports, it is ready for `json.dumps`."""

@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
 
-from dragon_exp.config.fields import Custom
+from dragon_exp.config.custom import Custom
 from dragon_exp.config.schema import Config
 from dragon_exp.hardware.devices import deterministic_kernels
 from dragon_exp.step.contracts import Committing
-from dragon_exp.step.gradients import Engine, LossScale, MicroBatch, Outcome, compute_gradients
+from dragon_exp.step.gradients import Engine, LossScale, MicroBatch, StepResult, compute_gradients
 from dragon_exp.step.objective import Objective
 
 
@@ -36,7 +36,7 @@ class Stepper:
         step: int,
         passes: Sequence[MicroBatch],
         before_update: Callable[[], None] = lambda: None,
-    ) -> Outcome:
+    ) -> StepResult:
         gradients = partial(compute_gradients, engine, passes, self.config.optimizer)
         with self._kernels():
             if self._scales:

@@ -13,15 +13,17 @@ from dragon_exp.config.paths import user_path
 from dragon_exp.config.schema import Config
 from dragon_exp.config.tags import differences, result_keys
 from dragon_exp.errors import UsageError, suggest
-from dragon_exp.launch.compose_config import about, checked, configure
-from dragon_exp.launch.resolve_config import as_member, pin
+from dragon_exp.launch.check_config import check_config
+from dragon_exp.launch.compose_config import about, compose_config
+from dragon_exp.launch.resolve_config import fill_open_keys
 from dragon_exp.runs.console import log
 from dragon_exp.runs.folder import RunFolder
-from dragon_exp.runs.job import Outcome
 from dragon_exp.signals import Signals
 from dragon_exp.sweep.axes import FOLDER_KEYS, last_of_each
 from dragon_exp.sweep.bundle_file import Bundle, BundleStage
 from dragon_exp.sweep.local import Pool, refuse_launchers
+from dragon_exp.sweep.state import as_job_of
+from dragon_exp.sweep.status import JobStatus
 
 BUNDLE_FORMAT = 1
 
@@ -29,7 +31,7 @@ BUNDLE_FORMAT = 1
 @dataclass(frozen=True)
 class BundleResult:
     dir: Path
-    stages: list[Outcome]
+    stages: list[JobStatus]
     signal: int  # that stopped the bundle, or 0
 
     @property
@@ -49,21 +51,21 @@ def run_bundle(
     refuse_launchers("bundle")
     naming = [each for each in [*bundle.overrides, *overrides] if key_of(each) in FOLDER_KEYS]
     naming = last_of_each([f"run.name={quote(escaped(bundle.name))}", *naming])
-    folder = RunFolder.of(checked(configure(naming, Sources())).run)
+    folder = RunFolder.of(check_config(compose_config(naming, Sources())).run)
     pool = Pool()
     with ExitStack() as stack:
-        if is_held := bool(folder.ledger("bundle", BUNDLE_FORMAT)):
+        if is_held := bool(folder.read_state("bundle", BUNDLE_FORMAT)):
             stack.enter_context(folder.writing())
         configs: dict[str, Config] = {}
         for stage in bundle.stages:
             with about(f"Stage {stage.name}"):
                 given = _overrides(bundle, stage, overrides, folder)
                 earlier = configs.get(stage.init_from or "")
-                config = checked(configure(given, sources, trust_code, earlier))
-                configs[stage.name] = config = as_member(config, folder, stage.name)
+                config = check_config(compose_config(given, sources, trust_code, earlier))
+                configs[stage.name] = config = as_job_of(config, folder, stage.name)
                 if config.run.init_from and not stage.init_from:
                     config.run.init_from = _outside_source(config, folder)
-        other_data = _rehearse(bundle, configs, pool)
+        other_data = _dry_run_stages(bundle, configs, pool)
         if not is_held:
             stack.enter_context(folder.writing())
         signals = stack.enter_context(Signals().listening())
@@ -98,18 +100,18 @@ def _outside_source(config: Config, folder: RunFolder) -> str | None:
     return run.config().run.init_from if is_moved else str(source)
 
 
-def _rehearse(bundle: Bundle, configs: dict[str, Config], pool: Pool) -> set[str]:
+def _dry_run_stages(bundle: Bundle, configs: dict[str, Config], pool: Pool) -> set[str]:
     """Check every stage, and return those whose stored run had other data."""
     machine = pool.prepare(list(configs.values()))
-    from dragon_exp.sweep.dry_run import Rehearsal, rehearse
+    from dragon_exp.sweep.dry_run import DryRun, dry_run
 
-    done: dict[str, Rehearsal] = {}
+    done: dict[str, DryRun] = {}
     for stage in bundle.stages:
         with about(f"Stage {stage.name}"):
-            done[stage.name] = rehearse(
+            done[stage.name] = dry_run(
                 configs[stage.name], machine, done.get(stage.init_from or "")
             )
-    return {name for name, rehearsal in done.items() if rehearsal.has_other_data}
+    return {name for name, checked in done.items() if checked.has_other_data}
 
 
 def _run(
@@ -120,14 +122,14 @@ def _run(
     pool: Pool,
     signals: Signals,
 ) -> BundleResult:
-    ledger = folder.ledger("bundle", BUNDLE_FORMAT)
-    started_from: dict[str, Any] = ledger.get("started_from", {})
-    outcomes = {name: Outcome(folder.path / name, "waiting") for name in configs}
+    stored = folder.read_state("bundle", BUNDLE_FORMAT)
+    started_from: dict[str, Any] = stored.get("started_from", {})
+    outcomes = {name: JobStatus(folder.path / name, "waiting") for name in configs}
 
     def record(status: str) -> None:
         stages = [outcome.to_json() for outcome in outcomes.values()]
         state = {"name": bundle.name, "status": status, "stages": stages}
-        folder.write_ledger("bundle", BUNDLE_FORMAT, state | {"started_from": started_from})
+        folder.write_state("bundle", BUNDLE_FORMAT, state | {"started_from": started_from})
 
     for stage in itertools.takewhile(lambda _: not signals.received, bundle.stages):
         name, config = stage.name, configs[stage.name]
@@ -142,14 +144,14 @@ def _run(
                 log.info(f"Its earlier run is now {aside}")
             elif _is_done(config, run):  # even if its checkpoints were removed since
                 log.info(f"Stage {name} has finished already.")
-                outcomes[name] = Outcome.of(run)
+                outcomes[name] = JobStatus.of(run)
                 continue
             elif stage.init_from:  # the bundle's folder may have moved
                 config.run.init_from = run.config().run.init_from
         started_from[name] = weights
         outcomes[name] = dataclasses.replace(outcomes[name], status="running")
         record("running")
-        outcomes[name] = [*pool.run([config], signals), Outcome.of(run)][0]
+        outcomes[name] = [*pool.run([config], signals), JobStatus.of(run)][0]
         (log.warning if outcomes[name].error else log.info)(f"Stage {name} {outcomes[name]}")
         if outcomes[name].status != "finished":
             break
@@ -160,7 +162,7 @@ def _run(
 
 
 def _is_done(config: Config, run: RunFolder) -> bool:
-    outcome = Outcome.of(run)
+    outcome = JobStatus.of(run)
     return outcome.status == "finished" and outcome.step >= config.trainer.max_steps
 
 
@@ -175,7 +177,7 @@ def _weights(folder: RunFolder, stage: str | None) -> dict[str, Any] | None:
 def _changes(config: Config, run: RunFolder, stage: BundleStage) -> list[str]:
     """The result keys that differ from the stored run's. More steps continue it, as any run."""
     stored = run.config()
-    changed = differences(result_keys(stored), result_keys(pin(config, run, stored)))
+    changed = differences(result_keys(stored), result_keys(fill_open_keys(config, run, stored)))
     if config.trainer.max_steps > stored.trainer.max_steps:
         del changed["trainer.max_steps"]
     if stage.init_from:

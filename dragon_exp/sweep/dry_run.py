@@ -4,29 +4,29 @@ from dataclasses import dataclass
 
 import torch
 
+from dragon_exp.config.layout import Machine, resolve_layout
 from dragon_exp.config.schema import Config
 from dragon_exp.data.build import build_dataset
 from dragon_exp.launch.check_run import check_launch, check_mode, find_start, has_other_data
-from dragon_exp.launch.resolve_config import pin
+from dragon_exp.launch.resolve_config import fill_open_keys
 from dragon_exp.models.build import check_weights
-from dragon_exp.config.layout import Machine, resolve_layout
 from dragon_exp.runs.console import silenced
 from dragon_exp.runs.folder import RunFolder
 
 
 @dataclass(frozen=True)
-class Rehearsal:
+class DryRun:
     shapes: dict[str, torch.Size]
     has_other_data: bool  # than the run that its folder holds
 
 
-def rehearse(config: Config, machine: Machine, earlier: Rehearsal | None = None) -> Rehearsal:
+def dry_run(config: Config, machine: Machine, earlier: DryRun | None = None) -> DryRun:
     """`earlier` stands for a run.init_from that is yet to be trained. Tokens are cached."""
     folder = RunFolder.of(config.run)
     stored, source = folder.config() if folder.holds_run() else None, config.run.init_from
     with silenced():
         check_mode(config, folder, stored)
-        config = pin(config, folder, None)
+        config = fill_open_keys(config, folder, None)
         layout = resolve_layout(config, machine)
         if earlier:
             config.run.init_from = None
@@ -36,4 +36,4 @@ def rehearse(config: Config, machine: Machine, earlier: Rehearsal | None = None)
     if earlier:
         check_weights(model, earlier.shapes, source)
     shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
-    return Rehearsal(shapes, stored is not None and has_other_data(folder, dataset))
+    return DryRun(shapes, stored is not None and has_other_data(folder, dataset))

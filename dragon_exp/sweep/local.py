@@ -8,24 +8,24 @@ from contextlib import ExitStack, closing
 from multiprocessing.connection import Connection, wait
 from typing import Literal
 
+from dragon_exp.config.layout import Machine, resolve_layout
 from dragon_exp.config.schema import Config
-from dragon_exp.config.sections import WandbConfig
 from dragon_exp.errors import UsageError
-from dragon_exp.launch import local_ranks as processes
+from dragon_exp.launch import local_ranks
 from dragon_exp.launch.cluster import find_launcher
 from dragon_exp.launch.local_ranks import Slot
+from dragon_exp.launch.resolve_config import resolve_config
 from dragon_exp.launch.run import recording_failure
-from dragon_exp.config.layout import Machine, resolve_layout
 from dragon_exp.runs.console import log
 from dragon_exp.runs.folder import RunFolder, agent_run
-from dragon_exp.runs.job import Outcome
 from dragon_exp.signals import Signals
+from dragon_exp.sweep.status import JobStatus
 
-Watch = Generator[list[Connection], None, Outcome]
+Watch = Generator[list[Connection], None, JobStatus]
 
 
 def refuse_launchers(what: str) -> None:
-    processes.refuse_unguarded_script()
+    local_ranks.refuse_unguarded_script()
     if launcher := find_launcher():
         raise UsageError(
             f"A {what} cannot run under {launcher.name}: each job needs fresh processes, so that "
@@ -56,11 +56,10 @@ class Pool:
             )
         if self._slots:
             return self._machine
-        if any(isinstance(config.logger, WandbConfig) for config in configs):
-            processes.PRELOAD.append("wandb")  # which saves each job a second
-        has_deepspeed = any(config.parallel.name.startswith("deepspeed") for config in configs)
+        local_ranks.PRELOAD.extend({name for config in configs for name in config.logger.preload})
+        has_deepspeed = any(config.parallel.uses_deepspeed for config in configs)
         if not has_deepspeed:
-            processes.start_server()
+            local_ranks.start_server()
         import torch
 
         from dragon_exp.hardware.devices import this_machine
@@ -69,8 +68,8 @@ class Pool:
         layouts = [resolve_layout(config, machine) for config in configs]
         if has_deepspeed and not machine.gpus:  # beside a GPU its import may start CUDA too early
             os.environ.setdefault("DS_ACCELERATOR", "cpu")
-            processes.PRELOAD.append("dragon_exp.parallel.deepspeed.preload")
-        processes.start_server()
+            local_ranks.PRELOAD.append("dragon_exp.parallel.deepspeed.preload")
+        local_ranks.start_server()
         on_gpus = any(layout.accelerator == "cuda" for layout in layouts)
         jobs = self._wanted
         if jobs == "auto":
@@ -85,7 +84,7 @@ class Pool:
             self._slots = [Slot(jobs, {"CUDA_VISIBLE_DEVICES": ",".join(s)}) for s in shares]
         return self._machine
 
-    def run(self, configs: Sequence[Config], signals: Signals) -> Iterator[Outcome]:
+    def run(self, configs: Sequence[Config], signals: Signals) -> Iterator[JobStatus]:
         """Yield each job's outcome as it ends. After a signal, no further job starts."""
         queue, running = list(configs), dict[int, Watch]()
         with ExitStack() as stack:
@@ -105,15 +104,16 @@ class Pool:
                     wait(pipes, timeout=0.1)
 
     def _watch(self, config: Config, slot: Slot, signals: Signals) -> Watch:
-        from dragon_exp.launch.open_run import opened_run
+        from dragon_exp.launch.open_run import open_run
 
         folder = RunFolder.of(config.run)
         log.info(f"\nStarting {folder.path.name}")
         try:
-            with opened_run(config, folder, self._machine, time.time()) as job:
+            resolved = resolve_config(config, folder, self._machine)
+            with open_run(*resolved, folder, time.time()) as job:
                 if job:
                     with recording_failure(folder):
-                        yield from processes.watch_ranks(job, signals, slot)
+                        yield from local_ranks.watch_ranks(job, signals, slot)
         except Exception as error:
-            return Outcome.of(folder, processes.describe_failure(error))
-        return Outcome.of(folder)
+            return JobStatus.of(folder, local_ranks.describe_failure(error))
+        return JobStatus.of(folder)

@@ -22,23 +22,25 @@ from dragon_exp.config.compose import (
 from dragon_exp.config.parse import parse
 from dragon_exp.config.schema import Config
 from dragon_exp.errors import UsageError
-from dragon_exp.launch.compose_config import about, checked, configure
-from dragon_exp.launch.resolve_config import as_member, with_absolute_paths
+from dragon_exp.launch.check_config import check_config
+from dragon_exp.launch.compose_config import about, compose_config
+from dragon_exp.launch.resolve_config import with_absolute_paths
 from dragon_exp.runs.console import log
-from dragon_exp.runs.folder import LEDGERS, RunFolder
-from dragon_exp.runs.job import Outcome
+from dragon_exp.runs.folder import STATE_FILES, RunFolder
+from dragon_exp.runs.names import job_name
 from dragon_exp.signals import Signals
 from dragon_exp.sweep.axes import FOLDER_KEYS, Axis, last_of_each, split, unquoted
 from dragon_exp.sweep.local import Pool, refuse_launchers
 from dragon_exp.sweep.search import search
-from dragon_exp.sweep.state import SweepLedger, job_name
+from dragon_exp.sweep.state import SweepState, as_job_of
+from dragon_exp.sweep.status import JobStatus
 from dragon_exp.sweep.submit import Submitter
 
 
 @dataclass(frozen=True)
 class SweepResult:
     dir: Path
-    jobs: list[Outcome]  # best first
+    jobs: list[JobStatus]  # best first
     signal: int  # that stopped the sweep, or 0
 
     @property
@@ -87,12 +89,12 @@ def _read(overrides: Sequence[str], sources: Sources) -> tuple[DictConfig, list[
     return config, *split([*(f"{key}={value}" for key, value in params.items()), *given], sources)
 
 
-def _loss(job: Outcome) -> float:
+def _loss(job: JobStatus) -> float:
     """A failure scores worst, which steers a search away from it."""
     return math.inf if job.status == "failed" or job.best_loss is None else job.best_loss
 
 
-def _rank(job: Outcome) -> tuple[bool, float]:
+def _rank(job: JobStatus) -> tuple[bool, float]:
     return job.status != "finished", _loss(job)
 
 
@@ -115,11 +117,11 @@ class _Sweep:
         self.sources, self.trust_code = sources, trust_code
         self.axes = {key_of(axis.key): [*map(unquoted, axis.values or ())] for axis in axes}
         self.signals = Signals()
-        self.outcomes: dict[str, Outcome] = {}
-        self._is_held = (folder.path / LEDGERS["sweep"]).is_file()
+        self.outcomes: dict[str, JobStatus] = {}
+        self._is_held = (folder.path / STATE_FILES["sweep"]).is_file()
         if self._is_held:
             stack.enter_context(folder.writing())
-        self.ledger = SweepLedger(folder)
+        self.state = SweepState(folder)
 
     def evaluate(self, points: Sequence[Sequence[str]]) -> list[float]:
         """Run a grid, or a batch of a search's trials."""
@@ -134,11 +136,11 @@ class _Sweep:
             # A search may draw values that do not go together, and goes on without them.
             log.warning(str(error))
             name = self._name(points[0])
-            self.outcomes[name] = Outcome(self.folder.path / name, "failed", error=str(error))
+            self.outcomes[name] = JobStatus(self.folder.path / name, "failed", error=str(error))
             return [math.inf]
         if is_first:
             self._open()
-        self.ledger.write()
+        self.state.write()
         self._run({name: job for name, job in jobs.items() if name not in self.outcomes})
         return [_loss(self.outcomes[name]) for name in names]
 
@@ -151,21 +153,21 @@ class _Sweep:
         """Each point's folder, and each folder's checked config."""
         wanted = [(self._name(point), self._configure(point)) for point in points]
         machine = self.runner.prepare([config for _, config in wanted])
-        from dragon_exp.sweep.dry_run import rehearse
+        from dragon_exp.sweep.dry_run import dry_run
 
-        ledger = copy.copy(self.ledger)
-        ledger.jobs = dict(ledger.jobs)  # a batch that is refused leaves no trace
-        names, jobs = ledger.place(wanted, self.axes), {}
+        state = copy.copy(self.state)
+        state.jobs = dict(state.jobs)  # a batch that is refused leaves no trace
+        names, jobs = state.place(wanted, self.axes), {}
         for name, (_, config) in zip(names, wanted, strict=True):
-            jobs[name] = config = as_member(config, self.folder, name)
+            jobs[name] = config = as_job_of(config, self.folder, name)
             with about(f"Job {name}"):
-                if rehearse(config, machine).has_other_data:
+                if dry_run(config, machine).has_other_data:
                     raise UsageError(
                         "its run was trained on other data than the same files hold now. Restore "
                         "them, or choose another run.dir."
                     )
             config.run.mode = "auto"  # checked by now, and a requeued job must continue
-        self.ledger = ledger
+        self.state = state
         return names, jobs
 
     def _configure(self, point: Sequence[str]) -> Config:
@@ -174,10 +176,12 @@ class _Sweep:
             value = override.partition("=")[2]
             if key_of(override) == "run.init_from" and value != "null":
                 overrides[at] = (
-                    f"run.init_from={quote(escaped(self.ledger.source(unquoted(value))))}"
+                    f"run.init_from={quote(escaped(self.state.source(unquoted(value))))}"
                 )
         with about(f"Job {self._name(point)}"):
-            return with_absolute_paths(checked(configure(overrides, self.sources, self.trust_code)))
+            return with_absolute_paths(
+                check_config(compose_config(overrides, self.sources, self.trust_code))
+            )
 
     def _open(self) -> None:
         if not self._is_held:
@@ -186,7 +190,7 @@ class _Sweep:
         log.info(f"Sweep  {self.folder.path}")
 
     def _run(self, jobs: dict[str, Config]) -> None:
-        self.outcomes |= {name: Outcome.of(RunFolder.of(job.run)) for name, job in jobs.items()}
+        self.outcomes |= {name: JobStatus.of(RunFolder.of(job.run)) for name, job in jobs.items()}
         todo = [job for name, job in jobs.items() if self.outcomes[name].status != "finished"]
         if len(todo) < len(jobs):
             log.info(f"{len(jobs) - len(todo)} of {len(jobs)} jobs have finished already.")

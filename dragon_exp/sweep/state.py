@@ -1,7 +1,7 @@
 """sweep.json: which folder each job of a sweep has. A job is known by its config."""
 
-import re
-from collections.abc import Collection, Mapping, Sequence
+import copy
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from dragon_exp.config.parse import parse, to_dict
@@ -11,36 +11,11 @@ from dragon_exp.config.tags import all_keys, data_keys, differences, result_keys
 from dragon_exp.runs.folder import RunFolder
 
 SWEEP_FORMAT = 1
-_NAME_BYTES = 160
 
 
-def job_name(point: Mapping[str, Any], axes: Mapping[str, Sequence[str]]) -> str:
-    """`lr=0.001,seed=0` for the swept values. `axes` has each key's other values, if known."""
-    endings = [key.rpartition(".")[2] for key in point]
-    parts = []
-    for (key, value), ending in zip(point.items(), endings, strict=True):
-        is_clear = endings.count(ending) == 1 and ending not in ("name", "_target_")
-        parts.append(f"{ending if is_clear else key}={_brief(str(value), axes.get(key, ()))}")
-    name = re.sub(r"[^\w.,=+-]+", "_", ",".join(parts)) or "job"
-    return name.encode()[:_NAME_BYTES].decode(errors="ignore")
-
-
-def _brief(text: str, others: Sequence[str]) -> str:
-    if re.fullmatch(r"-?\d+\.\d{8,}(e-?\d+)?", text):  # as a search draws them
-        return f"{float(text):.4g}"
-    parts = text.strip("/[]").split("/")
-    paths = [other.strip("/[]").split("/") for other in others]
-    shared = 0  # folders that every value of the key starts with
-    while shared < len(parts) - 1 and all(
-        path[: shared + 1] == parts[: shared + 1] for path in paths
-    ):
-        shared += 1
-    return "/".join(parts[shared:])
-
-
-class SweepLedger:
+class SweepState:
     def __init__(self, folder: RunFolder) -> None:
-        stored = folder.ledger("sweep", SWEEP_FORMAT)
+        stored = folder.read_state("sweep", SWEEP_FORMAT)
         self.folder = folder
         self.jobs = {name: parse(raw) for name, raw in stored.get("jobs", {}).items()}
         # Execution keys tell jobs apart only once they are swept, so that a sweep may be
@@ -74,7 +49,7 @@ class SweepLedger:
     def write(self) -> None:
         jobs = {name: to_dict(config) for name, config in self.jobs.items()}
         ledger = {"swept": sorted(self._swept), "sources": self._sources, "jobs": jobs}
-        self.folder.write_ledger("sweep", SWEEP_FORMAT, ledger)
+        self.folder.write_state("sweep", SWEEP_FORMAT, ledger)
 
     def _identity(self, config: Config) -> dict[str, Any]:
         keys = all_keys(config)
@@ -89,3 +64,11 @@ class SweepLedger:
             version += 1
             name = f"{wanted},v{version}"
         return name
+
+
+def as_job_of(config: Config, parent: RunFolder, name: str) -> Config:
+    """A copy that runs in a subfolder of a sweep or a bundle, and in its W&B group."""
+    config = copy.deepcopy(config)
+    config.run.name, config.run.dir = name, str(parent.path / name)
+    config.logger.join_group(parent.path.name)
+    return config

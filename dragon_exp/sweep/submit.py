@@ -16,15 +16,15 @@ from typing import Any
 from hydra.core.plugins import Plugins
 from omegaconf import DictConfig, OmegaConf, open_dict
 
+from dragon_exp.config.layout import Machine
 from dragon_exp.config.schema import Config
 from dragon_exp.errors import RunError, UsageError
 from dragon_exp.launch.run import launch
-from dragon_exp.config.layout import Machine
 from dragon_exp.runs.console import log
 from dragon_exp.runs.folder import RunFolder
-from dragon_exp.runs.job import Outcome
 from dragon_exp.signals import Signals
 from dragon_exp.sweep.search import hydra_context
+from dragon_exp.sweep.status import JobStatus
 
 
 class Submitter:
@@ -72,7 +72,7 @@ class Submitter:
             )
         return Machine(gpus, bf16=True, launched=tasks if tasks * options.nodes > 1 else None)
 
-    def run(self, configs: Sequence[Config], signals: Signals) -> Iterator[Outcome]:
+    def run(self, configs: Sequence[Config], signals: Signals) -> Iterator[JobStatus]:
         """Yield each job's outcome as it ends. A signal stops them all."""
         waiting = list(zip(self._submit(configs), configs, strict=True)) if configs else []
         for job, config in waiting:
@@ -116,12 +116,12 @@ class Submitter:
             del submitit.AutoExecutor.map_array  # it is inherited
         return jobs
 
-    def _outcome(self, job: Any, folder: RunFolder, was_stopped: bool) -> Outcome:
+    def _outcome(self, job: Any, folder: RunFolder, was_stopped: bool) -> JobStatus:
         # A cluster's disk may show the result late, and submitit waits for it.
         if job.paths.result_pickle.exists() or not (self._is_local or was_stopped):
             with suppress(Exception):
-                return Outcome.of(folder, job.results()[0].return_value)
-        outcome = Outcome.of(folder)
+                return JobStatus.of(folder, job.results()[0].return_value)
+        outcome = JobStatus.of(folder)
         if outcome.status in ("finished", "failed") or (
             was_stopped and outcome.status != "running"
         ):
@@ -129,7 +129,7 @@ class Submitter:
         error = f"Job {job.job_id} ended without a result. See {job.paths.stderr}"
         if outcome.status == "running":
             folder.update_summary(status="failed", stop_reason="error", error=error)
-        return Outcome.of(folder, error)
+        return JobStatus.of(folder, error)
 
 
 class _AllSignals(Signals):

@@ -2,24 +2,20 @@
 
 A torch without CUDA cannot fake CUDA tensors, since autograd asks the driver for streams. So the
 device is the fake `cpu:0`, the host is plain `cpu`, and what CUDA does otherwise is put in by hand.
-This file and `ledger` hold the private API that planning needs; tests/runtime/test_ledger.py fails
+This file and `tracker` hold the private API that planning needs; tests/runtime/test_ledger.py fails
 when it moves.
 """
 
 import copy
-import importlib.util
 import logging
-import pkgutil
 import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from functools import cache, partial
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
 from typing import Any, TypeVar
-from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -32,14 +28,11 @@ from torch._subclasses.fake_tensor import (
 )
 from torch.utils._python_dispatch import _disable_current_modes
 
-from dragon_exp import kernels
 from dragon_exp.errors import UsageError
-from dragon_exp.kernels import executors
-from dragon_exp.kernels.triton import tiles as triton_tiles
+from dragon_exp.kernels.triton.gpu import H100, assuming
 
 T = TypeVar("T")
 DEVICE = torch.device("cpu", 0)
-MULTIPROCESSORS = 132  # an H100's
 aten = torch.ops.aten
 
 # Autocast runs these in fp32 on CUDA, and leaves them alone on a CPU.
@@ -48,9 +41,12 @@ _WIDENED = """
     pow.Tensor_Scalar pow.Tensor_Tensor softplus layer_norm group_norm cosine_similarity
 """
 _SUMMED_WIDE = "softmax.int log_softmax.int cumsum cumprod sum sum.dim_IntList"
-_MACHINERY = str(Path(torch.__file__).parent), __file__, str(Path(__file__).with_name("ledger.py"))
+_MACHINERY = (
+    str(Path(torch.__file__).parent),
+    __file__,
+    str(Path(__file__).with_name("memory_tracker.py")),
+)
 _DATA: Any = Tensor.data
-_HOPPER = 9, MULTIPROCESSORS  # its compute capability; these choose tiles
 
 
 class UntraceableError(Exception):
@@ -58,18 +54,32 @@ class UntraceableError(Exception):
 
 
 @contextmanager
-def phantom(accelerator: str) -> Iterator[None]:
+def overriding(owner: object, **replacements: Any) -> Iterator[None]:
+    """Replace attributes of torch for a while, where fake tensors fall short and it has no hook.
+
+    A `TorchFunctionMode` would not do: torch turns it off in backward passes and custom operators.
+    """
+    with ExitStack() as undo:
+        for name, value in replacements.items():
+            if name in vars(owner):
+                undo.callback(setattr, owner, name, vars(owner)[name])
+            else:
+                undo.callback(delattr, owner, name)
+            setattr(owner, name, value)
+        yield
+
+
+@contextmanager
+def fake_mode(accelerator: str) -> Iterator[None]:
     """Inside, every new tensor is fake, and one on `DEVICE` stands for one on `accelerator`."""
     with (
         warnings.catch_warnings(action="ignore"),
-        patch.object(logging.getLogger(FakeTensor.__module__), "disabled", True),
-        patch.object(FakeTensor, "data", property(_DATA.__get__, _set_data), create=True),
-        patch.object(torch, "tensor", _placing(torch.tensor)),
-        patch.object(torch, "as_tensor", _placing(torch.as_tensor)),
-        patch.object(FakeTensor, "new_tensor", _new_tensor, create=True),
-        patch.object(torch.utils, "swap_tensors", _swap),
+        overriding(logging.getLogger(FakeTensor.__module__), disabled=True),
+        overriding(FakeTensor, data=property(_DATA.__get__, _set_data), new_tensor=_new_tensor),
+        overriding(torch, tensor=_placing(torch.tensor), as_tensor=_placing(torch.as_tensor)),
+        overriding(torch.utils, swap_tensors=_swap),
         # Every fake storage's address is 0, and code may tell storages apart by theirs.
-        patch.object(UntypedStorage, "data_ptr", lambda storage: storage._cdata),
+        overriding(UntypedStorage, data_ptr=lambda storage: storage._cdata),
         _like_cuda() if accelerator == "cuda" else nullcontext(),
         FakeTensorMode(allow_non_fake_inputs=True),
         torch.enable_grad(),
@@ -96,24 +106,24 @@ def _place(error: Exception) -> str:
     return f"{Path(frame.filename).name}:{frame.lineno}"
 
 
-def shadow(module: nn.Module) -> nn.Module:
-    """Inside `phantom`: a copy of a real module, with fake tensors."""
+def fake_copy(module: nn.Module) -> nn.Module:
+    """Inside `fake_mode`: a copy of a real module, with fake tensors."""
     copies: dict[int, Any] = {}
     for x in (*module.parameters(), *module.buffers()):
         fake = torch.empty_like(x)
         copies[id(x)] = nn.Parameter(fake, x.requires_grad) if isinstance(x, nn.Parameter) else fake
-    return with_values(copy.deepcopy)(module, copies)
+    return on_real_tensors(copy.deepcopy)(module, copies)
 
 
 @contextmanager
-def absent_peers(rank: int, world: int) -> Iterator[None]:
+def fake_process_group(rank: int, world: int) -> Iterator[None]:
     """A process group of any size, whose other ranks need not exist."""
     from torch.distributed.fsdp._fully_shard import _fully_shard
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     with (
-        patch.object(sys, "excepthook", sys.excepthook),  # torch would add the rank to each line
-        patch.object(_fully_shard, "_get_device_from_mesh", lambda _: DEVICE),
+        overriding(sys, excepthook=sys.excepthook),  # torch would add the rank to each line
+        overriding(_fully_shard, _get_device_from_mesh=lambda _: DEVICE),
     ):
         dist.init_process_group("fake", rank=rank, world_size=world, store=FakeStore())
         try:
@@ -122,8 +132,8 @@ def absent_peers(rank: int, world: int) -> Iterator[None]:
             dist.destroy_process_group()
 
 
-def with_values(function: Callable[..., T]) -> Callable[..., T]:
-    """The function, on real tensors even inside `phantom`."""
+def on_real_tensors(function: Callable[..., T]) -> Callable[..., T]:
+    """The function, on real tensors even inside `fake_mode`."""
     return _disable_current_modes()(function)
 
 
@@ -154,10 +164,8 @@ def _swap(first: Tensor, second: Tensor) -> None:
 def _like_cuda() -> Iterator[None]:
     is_cuda = property(lambda tensor: tensor.device == DEVICE)
     with (
-        patch.object(FakeTensor, "is_cuda", is_cuda, create=True),
-        patch.object(executors, "_can_fuse", lambda device: True),
-        patch.object(triton_tiles, "_properties", lambda device: _HOPPER),
-        patch.object(kernels, "triton_steps", _unlaunched_steps(), create=True),
+        overriding(FakeTensor, is_cuda=is_cuda),
+        assuming(H100),
         torch.library._scoped_library("aten", "IMPL") as library,
     ):
         for names, kernel in ((_WIDENED, _widened), (_SUMMED_WIDE, _summed_wide)):
@@ -168,31 +176,6 @@ def _like_cuda() -> Iterator[None]:
         library.impl("scaled_dot_product_attention", _attention, "AutogradCPU")
         library.impl("dropout", _dropout, "AutogradCPU")
         yield
-
-
-class _Kernels:
-    """Stands for a module of Triton kernels, of which `triton_steps` reads only the names."""
-
-    def __getattr__(self, name: str) -> Any:
-        return SimpleNamespace(__name__=name)
-
-
-@cache
-def _unlaunched_steps() -> ModuleType:
-    """A copy of `triton_steps` that makes its tensors and launches nothing, so needs no Triton."""
-    spec = importlib.util.find_spec(f"{kernels.__name__}.triton_steps")
-    assert spec and spec.loader
-    module = importlib.util.module_from_spec(spec)
-    access = SimpleNamespace(tiled=lambda x, *_: x.contiguous())
-    names = [module.name for module in pkgutil.iter_modules(kernels.__path__)]
-    sources = [name for name in names if name.startswith("triton_") and name != "triton_tiles"]
-    with (
-        patch.dict(sys.modules, {f"{kernels.__name__}.triton_access": access}),
-        patch.dict(vars(kernels), dict.fromkeys(sources, _Kernels())),
-    ):
-        spec.loader.exec_module(module)
-    vars(module)["_launch"] = lambda *args, **options: None
-    return module
 
 
 def _is_narrow(x: object) -> bool:

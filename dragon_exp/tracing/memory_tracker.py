@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -21,9 +20,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
+from dragon_exp.kernels.triton.gpu import H100
 from dragon_exp.optim.optimizers import local
 from dragon_exp.tracing.allocator import Allocator, Piece
-from dragon_exp.tracing.fake_tensors import DEVICE, MULTIPROCESSORS, aten
+from dragon_exp.tracing.fake_tensors import DEVICE, aten, overriding
 
 KINDS = ("weights", "gradients", "optimizer", "activations", "state", "workspace")
 CUBLAS_WORKSPACE = 32 * 2**20  # for each thread and stream that multiplies, from Hopper on
@@ -77,12 +77,12 @@ def _body(op: Any) -> Any:
 def _attention_buffer(op: Any, queries: Tensor) -> int:
     """The bytes in which it sums the queries' gradient: to repeat exactly, once for each split."""
     is_split = op is _FLASH_BACKWARD and torch.are_deterministic_algorithms_enabled()
-    splits = -(-MULTIPROCESSORS // queries.shape[:2].numel()) if is_split else 1
+    splits = -(-H100.processors // queries.shape[:2].numel()) if is_split else 1
     return 4 * queries.numel() * splits
 
 
-class Ledger(TorchDispatchMode):
-    """Use it inside `phantom`, through `recording`. Its user says which `phase` has begun."""
+class MemoryTracker(TorchDispatchMode):
+    """Use it inside `fake_mode`, through `recording`. Its user says which `phase` has begun."""
 
     def __init__(self, alignment: int = 1) -> None:
         super().__init__()
@@ -108,7 +108,7 @@ class Ledger(TorchDispatchMode):
                 self._live[id(storage)].kind = "weights"
             return storage
 
-        with patch.object(UntypedStorage, "resize_", resized), self:
+        with overriding(UntypedStorage, resize_=resized), self:
             yield
 
     def block_of(self, tensor: Tensor) -> Block | None:

@@ -10,14 +10,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from dragon_exp.config.memory import offloaded
+from dragon_exp.config.layout import Layout, offloaded
 from dragon_exp.config.schema import Config
-from dragon_exp.data.config import DragonConfig
 from dragon_exp.data.contracts import Dataset
-from dragon_exp.parallel.config import ParallelConfig
-from dragon_exp.config.layout import Layout
-from dragon_exp.tracing.fake_tensors import UntraceableError, is_own_code, phantom
-from dragon_exp.tracing.memory_tracker import Block, Ledger
+from dragon_exp.parallel.config import SingleConfig
+from dragon_exp.tracing.fake_tensors import UntraceableError, fake_mode, is_own_code
+from dragon_exp.tracing.memory_tracker import Block, MemoryTracker
 from dragon_exp.tracing.tracer import Tracer, passes_of
 
 
@@ -28,7 +26,7 @@ class _Form(NamedTuple):
     size: int
 
 
-class _Namer(Ledger):
+class _Namer(MemoryTracker):
     """Calls a tensor `function.variable` once one holds it, and until then by its operator."""
 
     def __init__(self) -> None:
@@ -72,13 +70,13 @@ def saved_tensors(config: Config, layout: Layout, dataset: Dataset) -> list[dict
     """For one micro-batch and the whole model, the largest first. None if it cannot be traced."""
     fate = "offloaded" if "activations" in offloaded(config) else "kept"
     config = copy.deepcopy(config)
-    config.parallel, config.data.batch_size = ParallelConfig(), layout.micro_batch_size
+    config.parallel, config.data.batch_size = SingleConfig(), layout.micro_batch_size
     config.memory.offload = "none"
     ones: Any = dict.fromkeys(("devices", "num_nodes", "tensor", "stages", "virtual", "shard"), 1)
     layout, tracer = dataclasses.replace(layout, name="single", **ones), Tracer(config, dataset)
     plain = copy.deepcopy(config)
     plain.memory.lean, plain.memory.recompute_every = False, 0
-    if isinstance(plain.model, DragonConfig):
+    if plain.model.quant:
         plain.model.quant.saved = "none"
     try:
         fates = {fate: _left_alive(config, layout, tracer)}
@@ -97,7 +95,7 @@ def saved_tensors(config: Config, layout: Layout, dataset: Dataset) -> list[dict
 
 def _left_alive(config: Config, layout: Layout, tracer: Tracer) -> list[_Form]:
     rows, namer = tracer.dataset.batch(0, range(layout.micro_batch_size)), _Namer()
-    with phantom(layout.accelerator), namer.recording():
+    with fake_mode(layout.accelerator), namer.recording():
         strategy = tracer.assembled(config, layout, namer)
         batch = passes_of(strategy, 0, [rows])[0]
         namer.phase = "passes"

@@ -10,52 +10,50 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from dragon_exp.config.memory import offloaded
+from dragon_exp.config.layout import Layout, offloaded
 from dragon_exp.config.schema import Config
 from dragon_exp.optim.build import build_optimizer
-from dragon_exp.parallel.base import Strategy
-from dragon_exp.parallel.build import build_strategy
+from dragon_exp.parallel.base import Strategy, build_strategy
 from dragon_exp.parallel.config import ZeroConfig
 from dragon_exp.parallel.ddp import DdpStrategy
 from dragon_exp.parallel.deepspeed.zero import bucket_size
-from dragon_exp.config.layout import Layout
 from dragon_exp.parallel.pipeline.base import PipelineStrategy
 from dragon_exp.parallel.pipeline.timeline import order_of
 from dragon_exp.parallel.ranks import Ranks
 from dragon_exp.step.gradients import MicroBatch
-from dragon_exp.tracing.fake_tensors import DEVICE, with_values
-from dragon_exp.tracing.memory_tracker import Ledger
+from dragon_exp.tracing.fake_tensors import DEVICE, on_real_tensors
+from dragon_exp.tracing.memory_tracker import MemoryTracker
 
 
-def planned_strategy(config: Config, layout: Layout, rank: int, ledger: Ledger) -> Strategy:
+def planned_strategy(config: Config, layout: Layout, rank: int, tracker: MemoryTracker) -> Strategy:
     ranks = _Ranks(DEVICE, rank, layout.world)
     if layout.stages > 1:
-        return Stage(config, layout, ranks, ledger)
+        return Stage(config, layout, ranks, tracker)
     if isinstance(config.parallel, ZeroConfig):
-        return _Zero(config, layout, ranks, ledger)
+        return _Zero(config, layout, ranks, tracker)
     strategy = build_strategy(config, layout, ranks)
     if isinstance(strategy, DdpStrategy):
-        strategy.wrapper = partial(_Buckets, ledger)
+        strategy.wrapper = partial(_Buckets, tracker)
     return strategy
 
 
 class _Ranks(Ranks):
     def mesh(self, **sizes: int) -> DeviceMesh:
-        return with_values(super().mesh)(**sizes)  # it reads the ranks from a tensor
+        return on_real_tensors(super().mesh)(**sizes)  # it reads the ranks from a tensor
 
 
 class _Buckets(nn.Module):
     """DDP's wrapper: a second copy of the gradients, summed in a step's last pass."""
 
     def __init__(
-        self, ledger: Ledger, module: nn.Module, process_group: Any, **options: Any
+        self, tracker: MemoryTracker, module: nn.Module, process_group: Any, **options: Any
     ) -> None:
         super().__init__()
         self.module, self.group, self.syncs = module, process_group, True
         self.as_views = options["gradient_as_bucket_view"]
         for parameter in (p for p in module.parameters() if p.requires_grad):
             bucket = torch.empty_like(parameter)
-            ledger.mark("gradients", bucket)
+            tracker.mark("gradients", bucket)
             parameter.register_post_accumulate_grad_hook(partial(self._reduce, bucket))
 
     def forward(self, *inputs: Any) -> Any:
@@ -77,9 +75,11 @@ class _Buckets(nn.Module):
 class _Zero(Strategy):
     """What DeepSpeed holds at most: stage 3 is taken to keep all the weights gathered."""
 
-    def __init__(self, config: Config, layout: Layout, ranks: Ranks, ledger: Ledger) -> None:
+    def __init__(
+        self, config: Config, layout: Layout, ranks: Ranks, tracker: MemoryTracker
+    ) -> None:
         super().__init__(config, layout, ranks)
-        self.ledger, self.level = ledger, cast(ZeroConfig, config.parallel).zero_stage
+        self.tracker, self.level = tracker, cast(ZeroConfig, config.parallel).zero_stage
 
     def make_optimizer(self) -> torch.optim.Optimizer:
         home = "cpu" if "optimizer" in offloaded(self.config) else self.root_device
@@ -90,7 +90,7 @@ class _Zero(Strategy):
         }
         sizes = [p.numel() for p in self.parameters.values()]
         self.bucket = torch.empty(bucket_size(sizes), device=self.root_device)
-        self.ledger.mark("gradients", self.bucket)
+        self.tracker.mark("gradients", self.bucket)
         return build_optimizer(self.config, self.slices, self.groups, [])
 
     def pass_context(self, last: bool) -> AbstractContextManager[Any]:
@@ -104,7 +104,7 @@ class _Zero(Strategy):
             if part.grad is None:
                 part.grad = torch.empty_like(part)
             for collective in ["all_reduce"] if self.level < 3 else _STAGE_3:
-                self.ledger.send(collective, parameter.nbytes, self.world_size)
+                self.tracker.send(collective, parameter.nbytes, self.world_size)
             parameter.grad = None
 
     def gradients(self) -> list[tuple[Tensor, int]]:
@@ -114,7 +114,7 @@ class _Zero(Strategy):
     def update(self) -> None:
         super().update()
         for name in self.slices if self.level < 3 else ():
-            self.ledger.send("all_gather", self.parameters[name].nbytes, self.world_size)
+            self.tracker.send("all_gather", self.parameters[name].nbytes, self.world_size)
 
     def held_tensors(self) -> list[Tensor]:
         return [*super().held_tensors(), *self.slices.values()]
@@ -128,9 +128,11 @@ class Stage(PipelineStrategy):
 
     messages: Sequence[Tensor]  # one like each span's output, on the host
 
-    def __init__(self, config: Config, layout: Layout, ranks: Ranks, ledger: Ledger) -> None:
+    def __init__(
+        self, config: Config, layout: Layout, ranks: Ranks, tracker: MemoryTracker
+    ) -> None:
         super().__init__(config, layout, ranks)
-        self.ledger = ledger
+        self.tracker = tracker
 
     def run_schedule(self, scale: float) -> None:
         outputs: dict[tuple[int, int], Tensor] = {}
@@ -142,7 +144,7 @@ class Stage(PipelineStrategy):
                 x = self._message(span - 1).requires_grad_() if span else None
                 outputs[span, micro_batch] = self.forward_span(span, x, micro_batch, scale)
             if span if backward else not is_last:
-                self.ledger.sent["send"] += self.messages[span - backward].nbytes
+                self.tracker.sent["send"] += self.messages[span - backward].nbytes
 
     def sample(self, span: int, x: Tensor | None, batch: MicroBatch) -> Tensor:
         """What a span sends on."""

@@ -6,31 +6,36 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
+from dragon_exp.config.layout import Layout
 from dragon_exp.config.schema import Config
-from dragon_exp.data.config import TextConfig
 from dragon_exp.data.contracts import Dataset
 from dragon_exp.hardware.devices import to_device
 from dragon_exp.models.base import evaluating
 from dragon_exp.models.build import construct
 from dragon_exp.optim.build import apply_settings
 from dragon_exp.parallel.base import Strategy
-from dragon_exp.config.layout import Layout
-from dragon_exp.step.build_task import build_task
 from dragon_exp.step.contracts import Committing, Preparing
 from dragon_exp.step.gradients import MicroBatch
+from dragon_exp.step.objective import build_task
 from dragon_exp.step.stepper import Stepper
 from dragon_exp.tracing.allocator import ALIGNMENT
-from dragon_exp.tracing.fake_tensors import DEVICE, UntraceableError, absent_peers, phantom, shadow
-from dragon_exp.tracing.memory_tracker import KINDS, Ledger, tensors_in
+from dragon_exp.tracing.fake_tensors import (
+    DEVICE,
+    UntraceableError,
+    fake_copy,
+    fake_mode,
+    fake_process_group,
+)
+from dragon_exp.tracing.memory_tracker import KINDS, MemoryTracker, tensors_in
 from dragon_exp.tracing.strategies import Stage, planned_strategy
-from dragon_exp.train.fit import equip
+from dragon_exp.training.fit import attach_model
 
 PHASES = ("setup", "prepare", "forward", "backward", "update", "validation")
 MESSAGES = ("all_reduce", "all_gather", "reduce_scatter", "send")
@@ -54,10 +59,10 @@ class Tracer:
         self.dataset, self.vocab_size = dataset, getattr(dataset, "vocab_size", None)
         self.real_model: nn.Module | None = None
         self.task_carries = False
-        with suppress(UntraceableError), phantom("cpu"):
+        with suppress(UntraceableError), fake_mode("cpu"):
             self.task_carries = isinstance(build_task(config, dataset), Preparing | Committing)
         try:
-            with phantom("cpu"):
+            with fake_mode("cpu"):
                 construct(config.model, self.vocab_size)
         except UntraceableError:  # its constructor reads a tensor's values
             self.real_model = construct(config.model, self.vocab_size)
@@ -73,8 +78,8 @@ class Tracer:
             return _extended(trace, 2 * layout.stages, 3 * layout.stages, count)
 
         # The recurrent executor runs operators for each token, and would take minutes to trace.
-        is_slow = getattr(config.model, "executor", None) == "recurrent"
-        if is_slow and isinstance(config.data, TextConfig) and not getattr(config.task, "chunk", 0):
+        is_slow = config.model.executor == "recurrent"
+        if is_slow and config.data.seq_len and not getattr(config.task, "chunk", 0):
             return _extended(by_count, 8 * layout.tensor, 16 * layout.tensor, config.data.seq_len)
         return by_count()
 
@@ -88,37 +93,40 @@ class Tracer:
         rows = self.dataset.batch(0, range(size))
         held_out = self.dataset.validation_batch(range(min(size, self.dataset.validation_rows)))
         if length is not None:
-            cast(TextConfig, config.data).seq_len = length
+            config.data.seq_len = length
             rows, held_out = tree_map(lambda x: x[:, :length], (rows, held_out))
-        with phantom(layout.accelerator):
+        with fake_mode(layout.accelerator):
             messages = self._messages(config, layout, rows) if layout.stages > 1 and count else []
             for stage in range(layout.stages):
-                ledger = Ledger(ALIGNMENT if layout.accelerator == "cuda" else 1)
-                with _peers(layout, stage), ledger.recording():
-                    strategy = self.assembled(config, layout, ledger, stage)
+                tracker = MemoryTracker(ALIGNMENT if layout.accelerator == "cuda" else 1)
+                with _peers(layout, stage), tracker.recording():
+                    strategy = self.assembled(config, layout, tracker, stage)
                     if isinstance(strategy, Stage):
                         strategy.messages = messages
-                    found.append(_follow(strategy, ledger, [rows] * count, held_out, keeps))
+                    found.append(_follow(strategy, tracker, [rows] * count, held_out, keeps))
         return found
 
     def _keeps(self, layout: Layout) -> bool:
         """Whether the task or the layout holds something of each pass until the step ends."""
         return self.task_carries or layout.stages > 1
 
-    def assembled(self, config: Config, layout: Layout, ledger: Ledger, rank: int = 0) -> Strategy:
-        """Inside `phantom`: a rank as `fit` would build it, but not compiled."""
+    def assembled(
+        self, config: Config, layout: Layout, tracker: MemoryTracker, rank: int = 0
+    ) -> Strategy:
+        """Inside `fake_mode`: a rank as `fit` would build it, but not compiled."""
         config, real = copy.deepcopy(config), self.real_model
         config.trainer.compile = False
-        model = construct(config.model, self.vocab_size) if real is None else shadow(real)
-        strategy = planned_strategy(config, layout, rank, ledger)
-        equip(strategy, self.dataset, model)
+        model = construct(config.model, self.vocab_size) if real is None else fake_copy(real)
+        strategy = planned_strategy(config, layout, rank, tracker)
+        attach_model(strategy, self.dataset, model)
         return strategy
 
     def _messages(self, config: Config, layout: Layout, rows: Any) -> list[Tensor]:
         """Something shaped as each span's output, from one micro-batch's way down the pipeline."""
         with _peers(layout, 0):
             stages: list[Any] = [
-                self.assembled(config, layout, Ledger(), rank) for rank in range(layout.stages)
+                self.assembled(config, layout, MemoryTracker(), rank)
+                for rank in range(layout.stages)
             ]
         batch, outputs = passes_of(stages[0], 0, [rows])[0], list[Tensor | None]([None])
         for span in range(layout.stages * layout.virtual - 1):
@@ -141,7 +149,7 @@ def _extended(trace: Callable[[int], list[Usage]], few: int, more: int, wanted: 
 
 
 def _peers(layout: Layout, rank: int) -> AbstractContextManager[None]:
-    return nullcontext() if layout.name == "single" else absent_peers(rank, layout.world)
+    return nullcontext() if layout.name == "single" else fake_process_group(rank, layout.world)
 
 
 def passes_of(strategy: Strategy, step: int, batches: Sequence[Any]) -> list[MicroBatch]:
@@ -154,7 +162,7 @@ def passes_of(strategy: Strategy, step: int, batches: Sequence[Any]) -> list[Mic
 
 
 def _follow(
-    strategy: Strategy, ledger: Ledger, batches: list[Any], held_out: Any, keeps: bool
+    strategy: Strategy, tracker: MemoryTracker, batches: list[Any], held_out: Any, keeps: bool
 ) -> Usage:
     """Twice round, since the first time makes the optimizer's state and what a task carries.
 
@@ -162,7 +170,7 @@ def _follow(
     """
 
     def validate() -> None:
-        ledger.phase = "validation"
+        tracker.phase = "validation"
         if batches and not hasattr(strategy.objective.task, "sketch_step"):
             with torch.no_grad(), evaluating(strategy.objective):
                 strategy.evaluate(MicroBatch(to_device(held_out, DEVICE)))
@@ -172,58 +180,58 @@ def _follow(
     steps, work, is_short = itertools.count(), [], len(batches) > 2 and not keeps
     for passes in (1, 2) if is_short else (None, None):
         for like in _fullest_steps(strategy):
-            start = len(ledger.blocks)
-            ledger.flops, ledger.sent = 0, Counter()
+            start = len(tracker.blocks)
+            tracker.flops, tracker.sent = 0, Counter()
             strategy.set_trainable(strategy.groups.trainable(like))
             apply_settings(strategy.optimizer, strategy.config, like)
             if batches:
-                _step(strategy, ledger, next(steps), batches, passes)
+                _step(strategy, tracker, next(steps), batches, passes)
             else:
-                _update_alone(strategy, ledger)
-        work.append(np.array([ledger.flops, *(ledger.sent[name] for name in MESSAGES)], float))
+                _update_alone(strategy, tracker)
+        work.append(np.array([tracker.flops, *(tracker.sent[name] for name in MESSAGES)], float))
     flops, *sent = work[1] + (work[1] - work[0]) * (len(batches) - 2) * is_short
-    ledger.mark("weights", [strategy.held_tensors(), list(strategy.objective.buffers())])
-    ledger.mark("optimizer", list(strategy.optimizer.state.values()))
-    ledger.mark_the_rest("state")
+    tracker.mark("weights", [strategy.held_tensors(), list(strategy.objective.buffers())])
+    tracker.mark("optimizer", list(strategy.optimizer.state.values()))
+    tracker.mark_the_rest("state")
 
     validate()
 
-    history, phases = ledger.history(), np.array([block.phase for block in ledger.blocks])
+    history, phases = tracker.history(), np.array([block.phase for block in tracker.blocks])
     peaks = np.zeros((len(PHASES), len(KINDS)), dtype=np.int64)
     for row, phase in zip(peaks, PHASES, strict=True):
         if len(moments := history[phases == phase]):
             row[:] = moments[moments.sum(1).argmax()]
-    host = ledger.history(on_device=False)[phases != "setup"].sum(1).max(initial=0)
-    reserved = [ledger.reserved(None), ledger.reserved(start)]
+    host = tracker.history(on_device=False)[phases != "setup"].sum(1).max(initial=0)
+    reserved = [tracker.reserved(None), tracker.reserved(start)]
     return Usage(peaks, history.max(0), *map(np.array, (reserved, host, sent, flops)))
 
 
 def _step(
-    strategy: Strategy, ledger: Ledger, step: int, batches: list[Any], most: int | None
+    strategy: Strategy, tracker: MemoryTracker, step: int, batches: list[Any], most: int | None
 ) -> None:
     """As `Experiment.training_step`, with at `most` so many of the micro-batches run."""
-    ledger.phase = "prepare"
+    tracker.phase = "prepare"
     passes = passes_of(strategy, step, batches[:most])
     size = sum(x.nbytes for x in tensors_in(batches[0])) * len(batches[most:]) if most else 0
     other_batches = torch.empty(size, dtype=torch.uint8, device=DEVICE)
-    ledger.mark("activations", other_batches)
-    ledger.phase, start = "passes", len(ledger.blocks)
+    tracker.mark("activations", other_batches)
+    tracker.phase, start = "passes", len(tracker.blocks)
 
     def before_update() -> None:
-        ledger.mark("gradients", strategy.gradients())
-        ledger.mark_the_rest("state", since=start)
-        ledger.phase = "update"
+        tracker.mark("gradients", strategy.gradients())
+        tracker.mark_the_rest("state", since=start)
+        tracker.phase = "update"
 
     stepper = Stepper(strategy.config, strategy.objective, reads_values=False)
     stepper.take(strategy, step, passes, before_update)
 
 
-def _update_alone(strategy: Strategy, ledger: Ledger) -> None:
-    ledger.phase = "update"
+def _update_alone(strategy: Strategy, tracker: MemoryTracker) -> None:
+    tracker.phase = "update"
     for group in strategy.optimizer.param_groups:
         for parameter in (p for p in group["params"] if p.requires_grad):
             parameter.grad = torch.empty_like(parameter)
-            ledger.mark("gradients", parameter.grad)
+            tracker.mark("gradients", parameter.grad)
     strategy.update()
 
 

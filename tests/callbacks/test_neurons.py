@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import dragon_exp
 from dragon_exp import UsageError
 from dragon_exp.data.build import build_dataset
-from dragon_exp.launch.compose_config import checked
+from dragon_exp.launch.check_config import check_config
 from dragon_exp.tasks.lm import neurons
 from tests.callbacks.test_wandb import records
 from tests.support import needs_gpu
@@ -46,7 +46,7 @@ def written_out(weights, tokens, states, position):
 
 
 def batch(lab, more, step):
-    dataset = build_dataset(checked(dragon_exp.compose(lab.overrides(*more))), None)
+    dataset = build_dataset(check_config(dragon_exp.compose(lab.overrides(*more))), None)
     return dataset.batch(step, range(8))["inputs"]
 
 

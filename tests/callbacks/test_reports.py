@@ -7,9 +7,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.utils.flop_counter import FlopCounterMode
 
 import dragon_exp
-from dragon_exp.data.config import DragonConfig, GptConfig
-from dragon_exp.hardware.flops import flops_per_token
 from dragon_exp.models.build import build_model
+from dragon_exp.models.config import GptConfig
+from dragon_exp.models.dragon.config import DragonConfig
 from dragon_exp.runs.rows import read_rows
 
 
@@ -40,14 +40,14 @@ def test_rates_agree_with_each_other(shared_lab):
 
 def test_flops_of_the_authors_model_are_twenty_tera_a_step():
     model = DragonConfig(n_layer=6, n_embd=256, n_head=4, n_neurons=32768)
-    assert flops_per_token(model, 256, 512) * 32 * 512 == pytest.approx(20e12, rel=0.01)
+    assert model.flops_per_token(256, 512) * 32 * 512 == pytest.approx(20e12, rel=0.01)
 
 
 @pytest.mark.parametrize("config", [DragonConfig(executor="dense"), GptConfig()])
 def test_flops_agree_with_torchs_count_where_attention_is_small(config):
     with FlopCounterMode(display=False) as counter:
         build_model(config, 256, 0)(torch.zeros(1, 2, dtype=torch.long)).sum().backward()
-    assert flops_per_token(config, 256, 2) * 2 == pytest.approx(counter.get_total_flops(), rel=0.02)
+    assert config.flops_per_token(256, 2) * 2 == pytest.approx(counter.get_total_flops(), rel=0.02)
 
 
 def test_samples_follow_their_prompt_and_temperature(lab):

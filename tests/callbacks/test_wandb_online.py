@@ -17,7 +17,7 @@ import dragon_exp
 from dragon_exp import RunError, UsageError
 from dragon_exp.cli import main
 from dragon_exp.config.schema import Config
-from dragon_exp.train.loggers import config as names
+from dragon_exp.training.loggers import config as names
 from tests.callbacks.own_logging import at_step, own
 from tests.callbacks.wandb_server import KEY, Server, ServerRun
 from tests.own_code import fault

@@ -11,11 +11,12 @@ from hypothesis import strategies as st
 import dragon_exp
 from dragon_exp import UsageError
 from dragon_exp.config.compose import SWEEPS, Sources, escaped, group_choices, unescaped
+from dragon_exp.config.layout import Machine, resolve_layout
 from dragon_exp.config.parse import parse, to_dict
 from dragon_exp.config.tags import differences, result_keys
-from dragon_exp.launch.compose_config import checked, configure
-from dragon_exp.models.build import outline
-from dragon_exp.config.layout import Machine, resolve_layout
+from dragon_exp.launch.check_config import check_config
+from dragon_exp.launch.compose_config import compose_config
+from dragon_exp.models.build import meta_model
 from dragon_exp.sweep.bundle_file import read_bundle
 
 CHOICES = [f"{g}={c}" for g, choices in group_choices().items() for c in choices if c != "custom"]
@@ -30,7 +31,7 @@ NEEDS = {
 
 
 def config(*overrides):
-    return checked(dragon_exp.compose(overrides))
+    return check_config(dragon_exp.compose(overrides))
 
 
 @pytest.mark.parametrize("choice", CHOICES)
@@ -57,7 +58,7 @@ def test_every_job_of_every_ready_sweep_and_bundle_composes(file):
             axes = {k: re.findall(r"[\w.-]+", v.rpartition("(")[2]) for k, v in params}
         jobs = list(product(*([f"{key}={x}" for x in values] for key, values in axes.items())))
     sources = Sources(config_name=file.stem if "hydra" in raw else "config", multirun=True)
-    configs = [repr(checked(configure(job, sources))) for job in jobs]
+    configs = [repr(check_config(compose_config(job, sources))) for job in jobs]
     assert len(set(configs)) == len(jobs) > 1
 
 
@@ -66,7 +67,7 @@ def test_the_studys_pairs_match_in_parameters_and_tokens():
         dragon, gpt = (config(f"experiment=study_{name}_{size}") for name in ("dragon", "gpt"))
         assert (dragon.data, dragon.trainer) == (gpt.data, gpt.trainer)
         for each in (dragon, gpt):
-            assert sum(p.numel() for p in outline(each.model, 256).parameters()) == parameters
+            assert sum(p.numel() for p in meta_model(each.model, 256).parameters()) == parameters
 
 
 def test_gdpo_starts_from_a_fine_tuning_rate_with_any_optimizer():

@@ -14,14 +14,15 @@ from hypothesis import strategies as st
 import dragon_exp
 from dragon_exp import RunError, UsageError
 from dragon_exp.cli import main
+from dragon_exp.config.choices import choice_classes
 from dragon_exp.config.compose import group_choices
 from dragon_exp.config.fields import keys_of
+from dragon_exp.config.layout import Machine, resolve_layout
 from dragon_exp.config.memory import weights_advice, weights_mb
 from dragon_exp.config.parse import hints, known_keys, parse, to_dict
-from dragon_exp.config.schema import CHOICES, Config
+from dragon_exp.config.schema import Config
 from dragon_exp.errors import suggest
-from dragon_exp.launch.compose_config import checked
-from dragon_exp.config.layout import Machine, resolve_layout
+from dragon_exp.launch.check_config import check_config
 from tests.support import ROOT
 
 ODD = [
@@ -49,7 +50,7 @@ KEYS = sorted(
 # A key comes with a choice that has it, or most would be refused before their value is read.
 OWNERS = {
     f"{group}.{key}": f"{group}={name}"
-    for group, choices in CHOICES.items()
+    for group, choices in choice_classes().items()
     for name, cls in reversed(choices.items())
     for key in keys_of(cls)
     if name in group_choices()[group]
@@ -58,7 +59,7 @@ OWNERS = {
 
 def composes_or_is_refused(overrides):
     with suppress(UsageError):
-        typed = checked(dragon_exp.compose(overrides))
+        typed = check_config(dragon_exp.compose(overrides))
         assert parse(to_dict(typed)) == typed
         resolve_layout(typed, Machine())
 
@@ -185,9 +186,9 @@ def test_nor_does_a_users_model_that_cannot_be_allocated(lab):
 def test_nor_do_weights_that_only_a_busy_device_has_no_room_for(lab):
     from dragon_exp.hardware.memory import memory_usage
     from dragon_exp.parallel.ranks import Ranks
-    from dragon_exp.train.autotune import within_memory
+    from dragon_exp.training.autotune import within_memory
 
-    config = checked(dragon_exp.compose(lab.overrides()))
+    config = check_config(dragon_exp.compose(lab.overrides()))
     layout, usage = resolve_layout(config, Machine()), memory_usage("cpu")
     between = int((usage.free_mb + usage.total_mb) / 2 * 2**20 / 16)
     folder = SimpleNamespace(spec=lambda: {"model": {"parameters": between}})
@@ -202,7 +203,7 @@ def test_nor_do_weights_that_only_a_busy_device_has_no_room_for(lab):
 @pytest.mark.parametrize("more", ["optimizer=adamw", "optimizer=muon", "optimizer=sgd"])
 def test_the_bound_on_memory_is_never_above_what_a_run_holds(lab, more):
     run = lab.train(more, "trainer.max_steps=1")
-    config = checked(dragon_exp.compose(lab.overrides(more)))
+    config = check_config(dragon_exp.compose(lab.overrides(more)))
     parameters = run.read("spec.json")["model"]["parameters"]
     bound = weights_mb(config, resolve_layout(config, Machine()), parameters) * 2**20
     held = run.summary["rank_bytes"][0] + 4 * parameters  # and the gradients
@@ -211,5 +212,5 @@ def test_the_bound_on_memory_is_never_above_what_a_run_holds(lab, more):
 
 def test_advice_for_weights_on_gpus_is_to_share_or_offload_them():
     for layout, tip in (("ddp", "parallel=fsdp"), ("fsdp", "more GPUs or memory.offload=param")):
-        config = checked(dragon_exp.compose([f"parallel={layout}"]))
+        config = check_config(dragon_exp.compose([f"parallel={layout}"]))
         assert tip in weights_advice(config, resolve_layout(config, Machine(gpus=2)))

@@ -13,14 +13,17 @@ from dragon_exp.config.compose import CONF, SWEEPS, Sources, compose_with_hydra,
 from dragon_exp.config.parse import to_dict
 from dragon_exp.config.schema import Config
 from dragon_exp.config.yaml_files import read_yaml
-from dragon_exp.launch.compose_config import checked, configure
+from dragon_exp.launch.check_config import check_config
+from dragon_exp.launch.compose_config import compose_config
 from dragon_exp.runs.folder import RunFolder, to_yaml
 
 HEAD = "defaults: [config, _self_]\n"
 
 
 def config(*overrides, **sources):
-    return checked(configure(overrides, Sources(**{k: str(v) for k, v in sources.items()})))
+    return check_config(
+        compose_config(overrides, Sources(**{k: str(v) for k, v in sources.items()}))
+    )
 
 
 def from_file(folder, text, encoding="utf-8"):

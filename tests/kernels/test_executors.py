@@ -13,8 +13,10 @@ from torch._subclasses import FakeTensorMode
 
 from dragon_exp.kernels import dropout
 from dragon_exp.kernels.executors import choose_executor
+from dragon_exp.kernels.triton.gpu import Gpu
 from dragon_exp.models.contracts import State
-from dragon_exp.models.dragon.model import MATRICES, Dragon
+from dragon_exp.models.dragon.lowbit.config import MATRICES
+from dragon_exp.models.dragon.model import Dragon
 
 VOCAB = 19
 gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -335,7 +337,7 @@ def test_auto_is_chunked_on_a_cpu_and_other_names_stand():
 @pytest.mark.parametrize("name", ["odd", "ragged chunks", "wide"])
 def test_half_precision_tiles_at_odd_sizes(monkeypatch, portable, name):
     if portable:  # what an Ampere GPU runs
-        monkeypatch.setattr("dragon_exp.kernels.triton.tiles._properties", lambda _: (8, 8))
+        monkeypatch.setattr("dragon_exp.kernels.triton.gpu._properties", lambda _: Gpu(8, 8))
     case = CASES[name]._replace(layers=1)
     found = errors(results(case, case.model("fused", "cuda"), torch.float16), exact(case))
     # One relu that flips moves a gradient by several percent at these sizes.

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dragon_exp.kernels.lowbit import rounding as lowbit
+from dragon_exp.kernels import rounding as lowbit
 from dragon_exp.models.contracts import State
 from dragon_exp.models.dragon.lowbit.config import QuantConfig
 from tests.kernels.test_executors import CASES, Case, assert_within, errors, fast, gpu, results

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 import dragon_exp
 from dragon_exp import UsageError
 from dragon_exp.cli import main
-from dragon_exp.data.config import DragonConfig
 from dragon_exp.kernels.dropout import row_keys
 from dragon_exp.models.build import build_model
+from dragon_exp.models.dragon.config import DragonConfig
 from dragon_exp.parallel.pipeline.base import cut_stages
 from dragon_exp.parallel.pipeline.summaries import SummaryCache, held_counts
 from dragon_exp.step.recompute import recompute, run_stages

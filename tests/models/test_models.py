@@ -3,10 +3,11 @@ import torch
 import torch.nn.functional as F
 
 import dragon_exp
-from dragon_exp.data.config import DragonConfig, GptConfig
 from dragon_exp.kernels.dropout import row_keys
-from dragon_exp.launch.compose_config import checked
-from dragon_exp.models.build import build_model, outline
+from dragon_exp.launch.check_config import check_config
+from dragon_exp.models.build import build_model, meta_model
+from dragon_exp.models.config import GptConfig
+from dragon_exp.models.dragon.config import DragonConfig
 
 SMALL = {"n_layer": 2, "n_embd": 16, "n_head": 2, "n_neurons": 32}
 CONFIGS = [DragonConfig(**SMALL, dropout=0.3), GptConfig(**SMALL, dropout=0.3)]
@@ -14,7 +15,7 @@ TOKENS = torch.randint(50, (4, 9), generator=torch.Generator().manual_seed(0))
 
 
 def size(preset):
-    model = outline(checked(dragon_exp.compose([f"model={preset}"])).model, 256)
+    model = meta_model(check_config(dragon_exp.compose([f"model={preset}"])).model, 256)
     return sum(p.numel() for p in model.parameters())
 
 

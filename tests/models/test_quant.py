@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dragon_exp import UsageError
-from dragon_exp.data.config import DragonConfig
 from dragon_exp.kernels.layer import rope, rotation_table
 from dragon_exp.models.build import build_model
 from dragon_exp.models.contracts import Share
+from dragon_exp.models.dragon.config import DragonConfig
 from dragon_exp.models.dragon.lowbit.config import MATRICES, QuantConfig
 from dragon_exp.models.dragon.lowbit.packing import (
     effective_weights,

@@ -1,9 +1,9 @@
 import pytest
 
 from dragon_exp import UsageError
-from dragon_exp.data.config import GptConfig
-from dragon_exp.models.build import outline
-from dragon_exp.optim.config import GroupConfig
+from dragon_exp.config.schema import GroupConfig
+from dragon_exp.models.build import meta_model
+from dragon_exp.models.config import GptConfig
 from dragon_exp.optim.groups import Groups, select
 
 NAMES = ["embed.weight", "encoder", "encoder_v", "blocks.1.w", "blocks.10.w"]
@@ -24,7 +24,7 @@ def test_patterns(pattern, found):
 
 
 def test_the_last_match_wins():
-    model = outline(GptConfig(n_layer=1), 9)
+    model = meta_model(GptConfig(n_layer=1), 9)
     groups = Groups({"all": GroupConfig("*"), "embed": GroupConfig()}, model)
     assert groups.members("embed") == ["embed.weight"]
     assert len(groups.members("all")) == 7

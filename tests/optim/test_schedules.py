@@ -3,13 +3,13 @@ import math
 import pytest
 
 import dragon_exp
-from dragon_exp.launch.compose_config import checked
+from dragon_exp.launch.check_config import check_config
 from dragon_exp.optim.build import settings_at
 
 
 def settings(*overrides, steps, group=None):
     base = ["optimizer.lr=2", "schedule.total_steps=110", "schedule.warmup_steps=10"]
-    config = checked(dragon_exp.compose([*base, *overrides]))
+    config = check_config(dragon_exp.compose([*base, *overrides]))
     return [settings_at(config, group, s - 1) for s in steps]
 
 

@@ -10,18 +10,20 @@ from hypothesis import strategies as st
 
 import dragon_exp
 from dragon_exp import RunError, UsageError
-from dragon_exp.config.fields import Custom
-from dragon_exp.data.config import DragonConfig, GptConfig
+from dragon_exp.config.custom import Custom
 from dragon_exp.hardware.devices import this_machine
 from dragon_exp.hardware.memory import Meter
-from dragon_exp.launch.compose_config import checked
-from dragon_exp.launch.local_ranks import run_ranks
-from dragon_exp.launch.open_run import opened_run
+from dragon_exp.launch.check_config import check_config
+from dragon_exp.launch.local_ranks import fit_on_ranks
+from dragon_exp.launch.open_run import open_run
+from dragon_exp.launch.resolve_config import resolve_config
 from dragon_exp.models.build import Weights, build_model, start_model
+from dragon_exp.models.config import GptConfig
+from dragon_exp.models.dragon.config import DragonConfig
 from dragon_exp.runs.folder import RunFolder
 from dragon_exp.signals import Signals
 from dragon_exp.step.offload import activations_on_host
-from dragon_exp.train.autotune import largest_fitting
+from dragon_exp.training.autotune import largest_fitting
 from tests.support import DEVICES, FREEZING, Run, assert_identical, assert_same_result
 
 AUTO, CPU = "data.micro_batch_size=auto", torch.device("cpu")
@@ -183,11 +185,11 @@ def test_what_would_be_ignored_is_refused(lab, overrides, message):
 
 def train_offloaded(lab, *more):
     """A CPU run refuses offload, which saves it nothing. Past that check, the code is a GPU's."""
-    config = checked(dragon_exp.compose(lab.overrides(*more)))
+    config = check_config(dragon_exp.compose(lab.overrides(*more)))
     folder = RunFolder.of(config.run)
-    with opened_run(config, folder, this_machine(), time.time()) as job:
+    with open_run(*resolve_config(config, folder, this_machine()), folder, time.time()) as job:
         job.config.memory = dataclasses.replace(config.memory, offload="all")
-        run_ranks(job, Signals())
+        fit_on_ranks(job, Signals())
     return Run(folder.path)
 
 

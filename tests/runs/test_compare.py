@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 import dragon_exp
 from dragon_exp.cli import main
 from dragon_exp.compare.tables import as_csv
-from dragon_exp.launch.compose_config import checked
+from dragon_exp.launch.check_config import check_config
 from dragon_exp.runs.folder import RunFolder, to_yaml
 from tests.own_code import fault
 from tests.support import ROOT, wait_until
@@ -42,7 +42,7 @@ def copy(lab, shared_lab):
         folder = RunFolder(lab.folder / name)
         skipped = shutil.ignore_patterns("checkpoints")
         shutil.copytree(shared_lab.reference().path, folder.path, ignore=skipped)
-        config = checked(dragon_exp.compose(lab.overrides(*overrides)))
+        config = check_config(dragon_exp.compose(lab.overrides(*overrides)))
         config.schedule.total_steps = config.trainer.max_steps
         spec = folder.spec()
         spec["data"]["fingerprint"] = fingerprint or spec["data"]["fingerprint"]

@@ -1,8 +1,9 @@
 import pytest
 import torch
 
-from dragon_exp.data.config import DragonConfig, GptConfig
 from dragon_exp.models.build import build_model
+from dragon_exp.models.config import GptConfig
+from dragon_exp.models.dragon.config import DragonConfig
 from dragon_exp.tasks.lm import generation
 from dragon_exp.tasks.lm.generation import Sampling, generate
 from tests.support import DEVICES

@@ -10,40 +10,40 @@ from torch import nn
 from dragon_exp.hardware.devices import deterministic_kernels
 from dragon_exp.kernels import executors
 from dragon_exp.tracing.allocator import MIB, Allocator
-from dragon_exp.tracing.fake_tensors import DEVICE, UntraceableError, phantom
-from dragon_exp.tracing.memory_tracker import KINDS, Ledger
+from dragon_exp.tracing.fake_tensors import DEVICE, UntraceableError, fake_mode
+from dragon_exp.tracing.memory_tracker import KINDS, MemoryTracker
 
 
 def left_by(function, accelerator):
     """The bytes that stay alive with the result, for a bf16 input of 2^20 elements."""
-    ledger = Ledger()
-    with phantom(accelerator), torch.autocast("cpu", torch.bfloat16):
+    tracker = MemoryTracker()
+    with fake_mode(accelerator), torch.autocast("cpu", torch.bfloat16):
         x = torch.empty(1, 4, 4096, 64, dtype=torch.bfloat16, device=DEVICE, requires_grad=True)
-        with ledger.recording():
-            ledger.enter(x, None)
+        with tracker.recording():
+            tracker.enter(x, None)
             result = function(x)
-            return (sum(ledger.alive()) - x.nbytes) / 2**20, result.dtype
+            return (sum(tracker.alive()) - x.nbytes) / 2**20, result.dtype
 
 
 def test_a_tensor_counts_while_any_view_of_it_lives():
-    ledger = Ledger(alignment=512)
-    with phantom("cpu"), ledger.recording():
+    tracker = MemoryTracker(alignment=512)
+    with fake_mode("cpu"), tracker.recording():
         view = torch.empty(2**40, device=DEVICE)[:1]
         small, on_host = torch.tensor([1, 2], device=DEVICE), view.to("cpu")
         del view
-        ledger.mark("state", small + small)
-    assert ledger.history().sum(1).max() == 4 * 2**40 + 512
-    assert ledger.history()[-1].tolist() == [0, 0, 0, 0, 512, 512]
-    assert ledger.block_of(on_host).on_device is False
+        tracker.mark("state", small + small)
+    assert tracker.history().sum(1).max() == 4 * 2**40 + 512
+    assert tracker.history()[-1].tolist() == [0, 0, 0, 0, 512, 512]
+    assert tracker.block_of(on_host).on_device is False
 
 
 def test_a_shared_weights_gradients_are_summed_in_place():
-    ledger = Ledger()
-    with phantom("cpu"), ledger.recording():
+    tracker = MemoryTracker()
+    with fake_mode("cpu"), tracker.recording():
         weight = nn.Parameter(torch.empty(1000, device=DEVICE))
-        ledger.phase = "passes"
+        tracker.phase = "passes"
         sum((weight * factor).sum() for factor in (2, 3, 4)).backward()
-    assert ledger.history()[:, KINDS.index("gradients")].max() == 2 * 4000
+    assert tracker.history()[:, KINDS.index("gradients")].max() == 2 * 4000
 
 
 def test_attention_with_dropout_keeps_no_scores_on_cuda():
@@ -56,11 +56,11 @@ def test_attention_with_dropout_keeps_no_scores_on_cuda():
 
 def test_repeatable_attention_sums_a_gradient_for_each_split():
     def peak(kernels):
-        ledger = Ledger()
-        with phantom("cuda"), ledger.recording(), kernels():
+        tracker = MemoryTracker()
+        with fake_mode("cuda"), tracker.recording(), kernels():
             x = torch.empty(1, 4, 128, 64, dtype=torch.bfloat16, device=DEVICE, requires_grad=True)
             F.scaled_dot_product_attention(x, x, x, is_causal=True).sum().backward()
-        return ledger.history().sum(1).max()
+        return tracker.history().sum(1).max()
 
     # 132 multiprocessors over 4 heads
     assert peak(deterministic_kernels) - peak(nullcontext) == (33 - 1) * 4 * 128 * 64 * 4
@@ -82,7 +82,7 @@ def test_torch_is_as_before_after_a_failure():
     make = torch.tensor
     with (
         pytest.raises(UntraceableError, match=r"needs values, at test_ledger\.py"),
-        phantom("cuda"),
+        fake_mode("cuda"),
     ):
         torch.rand(2).sum().item()
     with torch.autocast("cpu", torch.bfloat16):

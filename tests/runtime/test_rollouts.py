@@ -2,9 +2,10 @@ import pytest
 import tokenizers
 import torch
 
-from dragon_exp.data.config import DragonConfig, GptConfig
 from dragon_exp.data.reading.tokenizers import HuggingFaceTokenizer
 from dragon_exp.models.build import build_model
+from dragon_exp.models.config import GptConfig
+from dragon_exp.models.dragon.config import DragonConfig
 from dragon_exp.tasks.gdpo import rollouts
 from dragon_exp.tasks.gdpo.rollouts import write_answers
 from dragon_exp.tasks.lm.generation import Sampling, continue_text

@@ -11,7 +11,7 @@ import dragon_exp
 from dragon_exp import RunError, UsageError
 from dragon_exp.cli import main
 from dragon_exp.data.build import build_dataset
-from dragon_exp.launch.compose_config import checked
+from dragon_exp.launch.check_config import check_config
 from dragon_exp.models.build import build_model
 from dragon_exp.runs.rows import read_rows
 from tests.callbacks.test_wandb import assert_copy, histories
@@ -83,7 +83,7 @@ def assert_same_result(run, reference):
 def test_a_run_equals_a_plain_loop(lab):
     plain = ["optimizer=sgd", "optimizer.lr=0.3", "optimizer.clip_norm=null", "schedule=constant"]
     keys = ["schedule.warmup_steps=0", "trainer.max_steps=3", "task.policy_weight=2", *plain]
-    run, config = lab.train(*keys), checked(dragon_exp.compose(lab.overrides(*keys)))
+    run, config = lab.train(*keys), check_config(dragon_exp.compose(lab.overrides(*keys)))
     shown = rollouts(run)
     answers = [[*map(TOKENS.index, row["answer"] + ".")][:6] for row in shown]
     assert len(set(map(len, answers))) > 1
@@ -331,6 +331,6 @@ def test_a_warm_up_learns_only_each_completion_and_its_stop(tmp_path):
         '{"prompt": "1+1=", "completion": 2}\n{"prompt": "x", "completion": "yz\\n"}\n'
     )
     keys = ["data=prompts", f"data.path={file}", f"data.val_path={file}"]
-    batch = build_dataset(checked(dragon_exp.compose(keys))).validation_batch(range(2))
+    batch = build_dataset(check_config(dragon_exp.compose(keys))).validation_batch(range(2))
     assert [bytes(row) for row in batch["inputs"].tolist()] == [b"1+1=2", b"xyz\n\0"]
     assert batch["targets"].tolist() == [[-100] * 3 + [*b"2\n"], [*b"yz\n"] + [-100] * 2]

@@ -17,11 +17,11 @@ import torch.distributed as dist
 from lightning.pytorch import Callback
 
 from dragon_exp import RunError, UsageError
+from dragon_exp.config.layout import Machine
 from dragon_exp.launch import local_ranks as processes
 from dragon_exp.launch import open_run as opening
 from dragon_exp.launch import rendezvous
 from dragon_exp.launch.rendezvous import Peer
-from dragon_exp.config.layout import Machine
 from dragon_exp.runs import checkpoints, folder
 from tests.support import Lab, Run, assert_same_result, needs_gpu
 
@@ -184,13 +184,13 @@ def troubled_nodes(lab, rank):
     found["looked early"] = lab.folder / "plain" in disk.learned
     with CachedMisses(*[lab.folder / "cached"] * rank):
         found["cached"] = train("cached")
-    with patch("dragon_exp.train.fit.appears", lambda _: rank == 0):
+    with patch("dragon_exp.training.fit.appears", lambda _: rank == 0):
         found["unshared"] = train("unshared")
     with patch(
-        "dragon_exp.train.fit.build_dataset", lambda *_: SimpleNamespace(fingerprint="other")
+        "dragon_exp.training.fit.build_dataset", lambda *_: SimpleNamespace(fingerprint="other")
     ):
         found["other data"] = train("other")
-    with patch("dragon_exp.train.fit.build_dataset", side_effect=UsageError("no such file")):
+    with patch("dragon_exp.training.fit.build_dataset", side_effect=UsageError("no such file")):
         found["no data"] = train("none")
     with patch.object(opening, "build_dataset", side_effect=ZeroDivisionError("planted")):
         found["crash"] = train("crash")

@@ -9,13 +9,12 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import dragon_exp
 from dragon_exp.cli import main
-from dragon_exp.data.build import build_dataset
-from dragon_exp.data.config import DragonConfig
-from dragon_exp.hardware.flops import flops_per_token
-from dragon_exp.hardware.memory import release_memory
-from dragon_exp.launch.compose_config import checked
-from dragon_exp.models.build import build_model
 from dragon_exp.config.layout import Machine, resolve_layout
+from dragon_exp.data.build import build_dataset
+from dragon_exp.hardware.memory import release_memory
+from dragon_exp.launch.check_config import check_config
+from dragon_exp.models.build import build_model
+from dragon_exp.models.dragon.config import DragonConfig
 from dragon_exp.tasks.lm.task import LanguageModeling
 from dragon_exp.tracing.saved_tensors import saved_tensors
 from tests.support import Run, needs_gpu
@@ -155,7 +154,7 @@ def test_rollouts_are_planned(plan):
 
 
 def test_the_inventory_is_what_autograd_saves(lab):
-    config = checked(dragon_exp.compose(lab.overrides(*SMALL)))
+    config = check_config(dragon_exp.compose(lab.overrides(*SMALL)))
     dataset, layout = build_dataset(config), resolve_layout(config, Machine())
     model, batch, saved = build_model(config.model, 256, 0), dataset.batch(0, range(8)), {}
 
@@ -183,7 +182,7 @@ def test_block_attentions_flops_are_torchs_count():
         config = DragonConfig(n_layer=4, n_embd=8, n_neurons=8, executor="dense", residual=residual)
         with FlopCounterMode(display=False) as counter:
             build_model(config, 4, 0)(torch.zeros(1, 1, dtype=torch.long)).sum().backward()
-        return counter.get_total_flops() - flops_per_token(config, 4, 1)
+        return counter.get_total_flops() - config.flops_per_token(4, 1)
 
     assert counted("block_attention") == pytest.approx(counted("plain"), abs=4 * 8 * 8)
 

@@ -13,12 +13,11 @@ from dragon_exp.data.reading.huggingface import local_folder
 from dragon_exp.data.reading.sources import is_downloaded
 from dragon_exp.data.reading.tokenizers import tokenizer_for
 from dragon_exp.errors import UsageError
-from dragon_exp.runs.stored import Stored
-from dragon_exp.tasks.distill.config import TEACHERS, DistillConfig, local_teacher
+from dragon_exp.runs.stored import StoredModel
 
 
 def refuse_downloads(
-    config: Config, overrides: Sequence[str], source: Callable[[], Stored | None]
+    config: Config, overrides: Sequence[str], source: Callable[[], StoredModel | None]
 ) -> None:
     """Unless an override names what is fetched. `source` finds the weights in use, if any."""
     given = {key_of(each) for each in overrides}
@@ -30,17 +29,18 @@ def refuse_downloads(
             )
 
 
-def _downloads(config: Config, source: Callable[[], Stored | None]) -> Iterator[tuple[str, str]]:
+def _downloads(
+    config: Config, source: Callable[[], StoredModel | None]
+) -> Iterator[tuple[str, str]]:
     """Each key that names something which no cache here holds."""
     data, task = config.data, config.task
-    if isinstance(task, DistillConfig) and not local_teacher(task.teacher):
-        repository = TEACHERS.get(task.teacher, task.teacher)
-        if _is_only_on_hub(repository, "config.json", "model.safetensors"):
-            yield "task.teacher", task.teacher
-    name = getattr(data, "tokenizer", "bytes")
+    for key, (repository, *files) in task.hub_files().items():
+        if _is_only_on_hub(repository, *files):
+            yield f"task.{key}", getattr(task, key)
+    name = data.tokenizer or "bytes"
     if name != "bytes" and _is_only_on_hub(name, "tokenizer.json"):
         stored = source()
-        if not stored or getattr(stored.config.data, "tokenizer", None) != name:
+        if not stored or stored.config.data.tokenizer != name:
             yield "data.tokenizer", name
     if not isinstance(data, TextConfig):
         return

@@ -15,18 +15,18 @@ from urllib.parse import urlsplit
 import platformdirs
 
 from dragon_exp.config.paths import user_path
+from dragon_exp.config.schema import DataConfig
 from dragon_exp.data.config import TextConfig
 from dragon_exp.errors import UsageError
 from dragon_exp.runs.console import log
 from dragon_exp.runs.files import read_json, replacing, write_json
-from dragon_exp.tasks.distill.config import ImagesConfig
 
 T = TypeVar("T")
 NOTES = "notes"  # the cache's folder for what is `remembered`
 LARGE = 2**26  # bytes, from which a file's hash is worth remembering
 
 
-def cache_folder(config: TextConfig | ImagesConfig) -> Path:
+def cache_folder(config: DataConfig) -> Path:
     if config.cache_dir is None:
         return platformdirs.user_cache_path("dragon_exp")
     return user_path(config.cache_dir, "data.cache_dir")

@@ -10,9 +10,8 @@ import tokenizers
 from numpy.typing import NDArray
 
 from dragon_exp.config.paths import user_path
-from dragon_exp.errors import UsageError
-from dragon_exp.inference.limits import require_unicode
-from dragon_exp.runs.stored import Stored
+from dragon_exp.errors import UsageError, require_unicode
+from dragon_exp.runs.stored import StoredModel
 
 
 class Tokenizer(ABC):
@@ -115,8 +114,8 @@ def restore_tokenizer(definition: str | None) -> Tokenizer:
         raise UsageError(f"The tokenizer stored with these weights is damaged: {error}.") from None
 
 
-def tokenizer_for(name: str, source: Stored | None) -> Tokenizer:
+def tokenizer_for(name: str, source: StoredModel | None) -> Tokenizer:
     """While the name is that of the weights' `source`, the tokenizer stored with them serves."""
-    if source and getattr(source.config.data, "tokenizer", None) == name:
+    if source and source.config.data.tokenizer == name:
         return restore_tokenizer(source.tokenizer)
     return load_tokenizer(name)

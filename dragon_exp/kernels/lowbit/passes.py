@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from dragon_exp.kernels import passes
+from dragon_exp.kernels import rounding as lowbit
 from dragon_exp.kernels.layer import wide
-from dragon_exp.kernels.lowbit import rounding as lowbit
 from dragon_exp.kernels.passes import operator
 from dragon_exp.kernels.steps import get_steps
 from dragon_exp.kernels.torch_steps import project

@@ -1,25 +1,20 @@
 """`reference.neurons` with rounded inputs, and with the gradient that saved codes give.
 
 That gradient is the layer's own, taken at the decoded x and y. Autograd finds it here by running
-the layer twice, so this is an oracle for `lowbit_passes` and saves no memory.
+the layer twice, so this is an oracle for `lowbit.passes` and saves no memory.
 """
-
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
+from dragon_exp.kernels import rounding as lowbit
 from dragon_exp.kernels.dropout import keep_mask
-from dragon_exp.kernels.layer import Layer, norm, rope
-from dragon_exp.kernels.lowbit import rounding as lowbit
-from dragon_exp.kernels.lowbit.rounding import straight_through
-
-if TYPE_CHECKING:
-    from dragon_exp.kernels.reference import Attention
+from dragon_exp.kernels.layer import Attention, Layer, norm, rope
+from dragon_exp.kernels.rounding import straight_through
 
 
 def neurons(
-    attend: "Attention", v: Tensor, layer: Layer, state: Tensor | None
+    attend: Attention, v: Tensor, layer: Layer, state: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
     assert layer.lowbit is not None
     levels, coded, largest = layer.lowbit

@@ -1,5 +1,7 @@
 """The steps of `passes` as launches of Triton kernels. Activations are [H, B, chunks, C, ·]."""
 
+import pkgutil
+from functools import cache
 from typing import Any
 
 import torch
@@ -7,14 +9,8 @@ from torch import Tensor
 
 from dragon_exp.kernels.dropout import threshold
 from dragon_exp.kernels.layer import Layer
-from dragon_exp.kernels.triton import attention as triton_attention
-from dragon_exp.kernels.triton import lowbit as triton_lowbit
-from dragon_exp.kernels.triton import neurons as triton_neurons
-from dragon_exp.kernels.triton import norms as triton_norms
-from dragon_exp.kernels.triton import tiles as triton_tiles
-from dragon_exp.kernels.triton import token as triton_token
-from dragon_exp.kernels.triton.access import tiled
-from dragon_exp.kernels.triton.tiles import Tile, holding_tile, span, tile_for
+from dragon_exp.kernels.triton.gpu import is_assumed
+from dragon_exp.kernels.triton.tiles import TOKEN, Tile, holding_tile, processors, span, tile_for
 
 
 def _count(size: int, tile: int) -> int:
@@ -25,21 +21,32 @@ def _power_of_two(size: int) -> int:
     return 1 << (size - 1).bit_length()
 
 
-def _launch(kernel: Any, grid: tuple[int, ...], like: Tensor, *args: Any, **options: Any) -> None:
-    with torch.cuda.device_of(like):  # Triton launches on the current device, not the tensors'
-        kernel[grid](*args, **options)
+@cache
+def _load(name: str) -> Any:
+    """`module.function` of this folder. Those modules import Triton, which a CPU install lacks."""
+    return pkgutil.resolve_name(f"{__package__}.{name}")
+
+
+def _launch(kernel: str, grid: tuple[int, ...], like: Tensor, *args: Any, **options: Any) -> None:
+    if not is_assumed():
+        with torch.cuda.device_of(like):  # Triton launches on the current device, not the tensors'
+            _load(kernel)[grid](*args, **options)
+
+
+def _tiled(x: Tensor, height: int, width: int) -> Any:
+    return x.contiguous() if is_assumed() else _load("access.tiled")(x, height, width)
 
 
 def _by_head(x: Tensor, height: int, width: int) -> Any:
     """x as [H, rows, ·], to be read or written in tiles of this size."""
-    return tiled(x.flatten(1, -2), height, width)
+    return _tiled(x.flatten(1, -2), height, width)
 
 
 def _by_chunk(x: Tensor, height: int, width: int) -> Any:
-    return tiled(x.flatten(0, 2), height, width)
+    return _tiled(x.flatten(0, 2), height, width)
 
 
-def _walk(kernel: Any, tile: Tile, rows: Tensor, out: Tensor, *args: Any) -> None:
+def _walk(kernel: str, tile: Tile, rows: Tensor, out: Tensor, *args: Any) -> None:
     """Launch a kernel that maps `rows` to the neurons of `out`, holding its weights."""
     heads, count, n = out.flatten(1, -2).shape
     tiles, columns = _count(count, tile.m), _count(n, tile.n)
@@ -52,7 +59,7 @@ def _walk(kernel: Any, tile: Tile, rows: Tensor, out: Tensor, *args: Any) -> Non
     )  # fmt: skip
 
 
-def _by_row(kernel: Any, width: int, *args: Any) -> None:
+def _by_row(kernel: str, width: int, *args: Any) -> None:
     """Launch a norm's kernel. Its tensors are contiguous, and shaped like the first."""
     like = args[0]
     size = like.shape[-1]
@@ -67,7 +74,7 @@ def encode(values: Tensor, encoder: Tensor, rotation: Tensor) -> tuple[Tensor, T
     tile = holding_tile("encode", x, width)
     tensors = _by_head(encoder, tile.k, tile.n), *(_by_head(t, tile.m, tile.n) for t in (x, q))
     length = x.shape[2] * x.shape[3]
-    _walk(triton_neurons.encode, tile, values, x, *tensors, _paired(rotation, n), n, length)
+    _walk("neurons.encode", tile, values, x, *tensors, _paired(rotation, n), n, length)
     return x, q
 
 
@@ -83,7 +90,7 @@ def scores(q: Tensor, log_decay: Tensor | None) -> Tensor:
     out = q.new_empty(*q.shape[:-1], size)
     programs = heads * rows * chunks * _count(size, tile.m) * _count(size, tile.n)
     _launch(
-        triton_attention.scores, (programs,), q,
+        "attention.scores", (programs,), q,
         _by_chunk(q, tile.m, tile.k), _by_chunk(q, tile.n, tile.k), _by_chunk(out, tile.m, tile.n),
         log_decay, rows * chunks, size, n,
         BM=tile.m, BN=tile.n, BK=tile.k, num_warps=tile.warps, num_stages=tile.stages,
@@ -101,7 +108,7 @@ def scan(
     if first is not None:
         first, last = first.contiguous(), first.new_empty(first.shape)
     _launch(
-        triton_attention.scan, (heads * rows * _count(n, tile.m) * _count(width, tile.n),), q,
+        "attention.scan", (heads * rows * _count(n, tile.m) * _count(width, tile.n),), q,
         _by_chunk(q, tile.k, tile.m), _by_chunk(values, tile.k, tile.n),
         _by_chunk(states, tile.m, tile.n), fade, first, last, heads, rows, chunks, size, n, width,
         REVERSE=reverse, BM=tile.m, BN=tile.n, BK=tile.k,
@@ -112,7 +119,7 @@ def scan(
 
 def normalize(a: Tensor, width: int, scale: float, dtype: torch.dtype) -> Tensor:
     out = a.new_empty(a.shape, dtype=dtype)
-    _by_row(triton_norms.normalize, width, a.contiguous(), out, scale)
+    _by_row("norms.normalize", width, a.contiguous(), out, scale)
     return out
 
 
@@ -122,15 +129,15 @@ def gate(
     _, width, n = encoder_v.shape
     tile, g = holding_tile("gate", x, width), torch.empty_like(x)
     tensors = _by_head(encoder_v, tile.k, tile.n), *(_by_head(t, tile.m, tile.n) for t in (x, g))
-    keys = None if tokens is None else tiled(tokens.view(1, 1, -1), 1, tile.m)
-    _walk(triton_neurons.gate, tile, a, g, *tensors, keys, units, threshold(p), n)
+    keys = None if tokens is None else _tiled(tokens.view(1, 1, -1), 1, tile.m)
+    _walk("neurons.gate", tile, a, g, *tensors, keys, units, threshold(p), n)
     return g
 
 
 def sum_heads(parts: Tensor) -> Tensor:
     out = parts.new_empty(parts.shape[1:], dtype=torch.float32)
     _launch(
-        triton_norms.sum_heads, (_count(out.numel(), 1024),), out,
+        "norms.sum_heads", (_count(out.numel(), 1024),), out,
         parts.contiguous(), out, out.numel(), H=len(parts), BLOCK=1024,
     )  # fmt: skip
     return out
@@ -141,13 +148,13 @@ def gate_backward(d_out: Tensor, decoder: Tensor, x: Tensor, g: Tensor) -> tuple
     d_x, d_y = torch.empty_like(x), torch.empty_like(x)
     tensors = (_by_head(t, tile.m, tile.n) for t in (x, g, d_x, d_y))
     weights = _by_head(decoder, tile.n, tile.k)
-    _walk(triton_neurons.gate_backward, tile, d_out[None], d_x, weights, *tensors)
+    _walk("neurons.gate_backward", tile, d_out[None], d_x, weights, *tensors)
     return d_x, d_y
 
 
 def normalize_backward(d_normed: Tensor, a: Tensor, width: int, scale: float) -> Tensor:
     d_a = torch.empty_like(d_normed)
-    _by_row(triton_norms.normalize_backward, width, d_normed, a.contiguous(), d_a, scale)
+    _by_row("norms.normalize_backward", width, d_normed, a.contiguous(), d_a, scale)
     return d_a
 
 
@@ -157,7 +164,7 @@ def scores_backward(d_a: Tensor, values: Tensor, log_decay: Tensor | None) -> Te
     out = d_a.new_empty(*d_a.shape[:-1], size)
     programs = heads * rows * chunks * _count(size, tile.m) ** 2
     _launch(
-        triton_attention.scores_backward, (programs,), out,
+        "attention.scores_backward", (programs,), out,
         _by_chunk(d_a, tile.m, tile.k), _by_chunk(values, tile.m, tile.k),
         _by_chunk(out, tile.m, tile.m), log_decay, rows * chunks, size, width,
         BM=tile.m, BK=tile.k, num_warps=tile.warps, num_stages=tile.stages,
@@ -182,11 +189,9 @@ def encode_backward(
         for operand in (_by_chunk(left, tile.m, tile.k), _by_chunk(right, tile.n, tile.k))
     ]
     count = heads * rows * chunks * _count(size, tile.m) * _count(n, tile.n)
-    programs = (
-        count if through_states else min(count, triton_tiles.processors(q.device) * tile.crowd)
-    )
+    programs = count if through_states else min(count, processors(q.device) * tile.crowd)
     _launch(
-        triton_neurons.encode_backward, (programs,), q,
+        "neurons.encode_backward", (programs,), q,
         _by_chunk(d_scores, tile.m, tile.k), _by_chunk(q, tile.k, tile.n),
         *(operands or [None] * 4), *(_by_chunk(t, tile.m, tile.n // 2) for t in (d_x, out)),
         _paired(rotation, n), n, size, chunks, count,
@@ -199,22 +204,22 @@ def encode_backward(
 
 def residual(v: Tensor, out: Tensor) -> Tensor:
     after = v.new_empty(v.shape)
-    _by_row(triton_norms.residual, v.shape[-1], v.contiguous(), out.contiguous(), after)
+    _by_row("norms.residual", v.shape[-1], v.contiguous(), out.contiguous(), after)
     return after
 
 
 def residual_backward(d_after: Tensor, v: Tensor, out: Tensor) -> list[Tensor]:
     inputs = (x.contiguous() for x in (d_after, v, out))
     gradients = [v.new_empty(v.shape), out.new_empty(v.shape)]
-    _by_row(triton_norms.residual_backward, v.shape[-1], *inputs, *gradients)
+    _by_row("norms.residual_backward", v.shape[-1], *inputs, *gradients)
     return gradients
 
 
-def _over_neurons(kernel: Any, x: Tensor, width: int, groups: int, *args: Any) -> Tensor:
-    """Launch a kernel of `triton_token` for x [B, H, n], and add its parts into [groups, D]."""
+def _over_neurons(kernel: str, x: Tensor, width: int, groups: int, *args: Any) -> Tensor:
+    """Launch a kernel of `token.py` for x [B, H, n], and add its parts into [groups, D]."""
     rows, heads, n = x.shape
     block = _power_of_two(width)
-    elements, warps = triton_tiles.TOKEN[kernel.__name__]
+    elements, warps = TOKEN[kernel]
     neurons = min(max(2, elements // block), 128)
     tiles = _count(n, neurons)
     parts, total = x.new_empty(rows * heads * tiles, width), x.new_empty(groups, width)
@@ -224,7 +229,7 @@ def _over_neurons(kernel: Any, x: Tensor, width: int, groups: int, *args: Any) -
     )  # fmt: skip
     count = len(parts) // groups
     _launch(
-        triton_token.add_parts, (groups, _count(width, 8)), x, parts, total, count, width,
+        "token.add_parts", (groups, _count(width, 8)), x, parts, total, count, width,
         BM=min(_power_of_two(count), 1024), BD=8, num_warps=8,
     )  # fmt: skip
     return total
@@ -235,14 +240,14 @@ def token(v: Tensor, layer: Layer, before: Tensor, after: Tensor) -> Tensor:
     encoder, encoder_v, decoder = (matrix.contiguous() for matrix in layer[:3])
     x = v.new_empty(rows, heads, n, dtype=torch.float32)
     inputs = v.contiguous(), encoder, layer.rotation, layer.log_decay, before, after, x
-    a = _over_neurons(triton_token.attend, x, width, rows * heads, *inputs)
+    a = _over_neurons("token.attend", x, width, rows * heads, *inputs)
     if layer.sum_over_head is not None:
         a = layer.sum_over_head(a.view(rows, heads, 1, width)).contiguous()
-    return _over_neurons(triton_token.emit, x, width, rows, a, x, encoder_v, decoder)
+    return _over_neurons("token.emit", x, width, rows, a, x, encoder_v, decoder)
 
 
-def _pointwise(kernel: Any, *args: Any) -> None:
-    """Launch a kernel of `triton_lowbit` over the neurons of its first tensor."""
+def _pointwise(kernel: str, *args: Any) -> None:
+    """Launch a kernel of `lowbit.py` over the neurons of its first tensor."""
     count, n = args[0].flatten(0, -2).shape
     block = _neuron_block(n)
     rows = 4096 // block
@@ -256,25 +261,25 @@ def _neuron_block(n: int) -> int:
 
 def prune(fired: Tensor, factor: Tensor | None, rows: Tensor, columns: Tensor) -> None:
     floors = rows.contiguous(), columns.contiguous()
-    _pointwise(triton_lowbit.prune, fired, factor, *floors, rows[0].numel())
+    _pointwise("lowbit.prune", fired, factor, *floors, rows[0].numel())
 
 
 def round_rows(g: Tensor, peak: Tensor, levels: int) -> Tensor:
     out = torch.empty_like(g)
-    _pointwise(triton_lowbit.round_rows, g, peak.contiguous(), out, float(levels), peak.numel())
+    _pointwise("lowbit.round_rows", g, peak.contiguous(), out, float(levels), peak.numel())
     return out
 
 
 def peaks(x: Tensor, g: Tensor) -> Tensor:
     tiles = _count(x.shape[-1], _neuron_block(x.shape[-1]))
     parts = x.new_empty(2, *x.shape[:-1], tiles, dtype=torch.float32)
-    _pointwise(triton_lowbit.peaks, x, g, parts)
+    _pointwise("lowbit.peaks", x, g, parts)
     return parts.amax(-1, keepdim=True)
 
 
 def pack(x: Tensor, g: Tensor, steps: Tensor) -> tuple[Tensor, Tensor]:
     x_codes, y_codes = (x.new_empty(x.shape, dtype=torch.uint8) for _ in range(2))
-    _pointwise(triton_lowbit.pack, x, g, steps, x_codes, y_codes)
+    _pointwise("lowbit.pack", x, g, steps, x_codes, y_codes)
     return x_codes, y_codes
 
 
@@ -282,12 +287,12 @@ def unpack(
     x_codes: Tensor, y_codes: Tensor, steps: Tensor, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     x, g = (x_codes.new_empty(x_codes.shape, dtype=dtype) for _ in range(2))
-    _pointwise(triton_lowbit.unpack, x_codes, y_codes, steps, x, g)
+    _pointwise("lowbit.unpack", x_codes, y_codes, steps, x, g)
     return x, g
 
 
 def rotate(x: Tensor, rotation: Tensor) -> Tensor:
     q = torch.empty_like(x)
     rotation = _paired(rotation, x.shape[-1])
-    _pointwise(triton_lowbit.rotate, x, q, rotation, x.shape[2] * x.shape[3])
+    _pointwise("lowbit.rotate", x, q, rotation, x.shape[2] * x.shape[3])
     return q

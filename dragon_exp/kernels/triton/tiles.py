@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from dragon_exp.kernels.triton.gpu import gpu_of
+
 
 class Tile(NamedTuple):
     """An [m, n] tile of a product, summed k at a time with `stages` loads in flight."""
@@ -41,29 +43,23 @@ HOPPER_SMALL = HOPPER | {
 }
 PORTABLE = Tile(64, 128, 32, 4, 3)  # within the 99 KiB that every GPU since Ampere has
 FP32 = Tile(32, 32, 32, 4, 2)  # without tensor cores, operands live in registers
-TOKEN = {"attend": (8192, 2), "emit": (16384, 4)}  # elements of a matrix, and warps, a program
-
-
-@functools.cache
-def _properties(device: torch.device) -> tuple[int, int]:
-    """The GPU's major compute capability, and its multiprocessors."""
-    properties = torch.cuda.get_device_properties(device)
-    return properties.major, properties.multi_processor_count
+# For one program: the elements of a matrix, and the warps.
+TOKEN = {"token.attend": (8192, 2), "token.emit": (16384, 4)}
 
 
 def has_tma(device: torch.device) -> bool:
     """Whether the GPU has the copy engine that tensor descriptors use."""
-    return _properties(device)[0] >= 9
+    return gpu_of(device).capability >= 9
 
 
 def processors(device: torch.device) -> int:
-    return _properties(device)[1]
+    return gpu_of(device).processors
 
 
 def tile_for(kernel: str, like: Tensor) -> Tile:
     if like.dtype == torch.float32:
         return FP32
-    if _properties(like.device)[0] != 9:
+    if gpu_of(like.device).capability != 9:
         return PORTABLE
     return (HOPPER_SMALL if like.numel() <= SMALL_ELEMENTS else HOPPER)[kernel]
 

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dragon_exp.config.fields import Node
-from dragon_exp.data.config import DragonConfig
+from dragon_exp.config.schema import ModelConfig
 from dragon_exp.errors import UsageError
 from dragon_exp.kernels.layer import ROTARY_BASE
+from dragon_exp.models.dragon.config import DragonConfig
 from dragon_exp.models.dragon.lowbit.packing import effective_weights
 
 _DIMENSIONS = {"embed.weight": 2, "encoder": 3, "encoder_v": 3, "decoder": 2, "lm_head": 2}
@@ -55,7 +55,7 @@ def sizes(weights: Mapping[str, Tensor]) -> dict[str, Any]:
 
 
 def to_state_dict(
-    config: Node, weights: Mapping[str, Tensor]
+    config: ModelConfig, weights: Mapping[str, Tensor]
 ) -> tuple[dict[str, Tensor], dict[str, float]]:
     """Their state dict, and the arguments of the `BDHConfig` that loads it."""
     problem = None

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from dragon_exp.kernels import dropout
 from dragon_exp.kernels.embedding import Embedding
-from dragon_exp.kernels.executors import get_executor
+from dragon_exp.kernels.executors import choose_executor, get_executor
 from dragon_exp.kernels.layer import ROTARY_BASE, Layer, Matrices, norm, round_matrices, wide
 from dragon_exp.models.base import INIT_STD, StagedModel
 from dragon_exp.models.contracts import Share, SplitAxes, Stage, State
@@ -133,6 +133,10 @@ class Dragon(StagedModel):
 
     def write(self, v: Tensor) -> Tensor:
         return self.share.gather(v) @ self.lm_head
+
+    def prepare_for_run(self, lean: bool, device: torch.device) -> None:
+        self.lean = lean
+        choose_executor(self.executor, device)  # tries Triton now, which a graph could not record
 
     def initial_state(self, rows: int) -> State:
         shape = (rows, len(self.share.heads), len(self.share.neurons), self.n_embd)

@@ -8,11 +8,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from dragon_exp.config.layout import Layout
+from dragon_exp.config.schema import Config
+from dragon_exp.errors import UsageError
 from dragon_exp.hardware.devices import DTYPES
-from dragon_exp.models.contracts import Staged
-from dragon_exp.parallel.base import Strategy
+from dragon_exp.models.contracts import Staged, Summarizing
+from dragon_exp.parallel.base import Strategy, require_of_layout
 from dragon_exp.parallel.config import PipelineConfig
 from dragon_exp.parallel.pipeline.summaries import SummaryCache, held_counts
+from dragon_exp.step.contracts import PipelineTask, Task
 from dragon_exp.step.gradients import MicroBatch, Sums, add_up
 
 
@@ -36,6 +40,28 @@ class Traffic(NamedTuple):
 
 class PipelineStrategy(Strategy):
     """Every rank reads its replica's rows itself, so only activations travel."""
+
+    @classmethod
+    def check_support(cls, config: Config, layout: Layout, model: nn.Module, task: Task) -> None:
+        count = layout.stages * layout.virtual
+        layers = len(model.stages()) - 2 if isinstance(model, Staged) else 0
+        for holds, need in (
+            (layers >= count, f"a model that offers stages(), with at least {count} layers"),
+            (isinstance(task, PipelineTask), "a task that offers inputs() and score()"),
+        ):
+            require_of_layout(holds, layout, need)
+        if cast(PipelineConfig, config.parallel).cache_summaries:
+            return
+        if layout.virtual == 1:
+            raise UsageError(
+                f"parallel.cache_summaries has no effect under parallel={layout.name}, where a "
+                "rank gets each summary once anyway. Remove it, or use parallel=interleaved."
+            )
+        if not isinstance(model, Summarizing):
+            raise UsageError(
+                "parallel.cache_summaries has no effect on a model without summaries. Remove it, "
+                "or set model.residual=block_attention."
+            )
 
     def run_schedule(self, scale: float) -> None:
         """Call `forward_span` for each span and micro-batch, and go backward."""

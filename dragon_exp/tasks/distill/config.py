@@ -1,18 +1,18 @@
-"""Schema: the vision student, its images, its teacher and its artifacts."""
+"""The keys of `task=distill`: the student, its images, its teacher and its artifacts."""
 
 import importlib.util
+import pkgutil
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Any, Literal
 
-from dragon_exp.config.fields import Custom, Node, execution, result
-from dragon_exp.config.paths import user_path
-from dragon_exp.data.config import DataConfig, SizedModel
+from dragon_exp.config.custom import Custom
+from dragon_exp.config.fields import execution, result
+from dragon_exp.config.paths import absolute, absolute_if_local, user_path
+from dragon_exp.config.schema import CallbackConfig, Config, DataConfig, Node, TaskConfig
+from dragon_exp.data.config import check_held_out
 from dragon_exp.errors import UsageError
-from dragon_exp.parallel.config import TensorConfig
-
-if TYPE_CHECKING:
-    from dragon_exp.config.schema import Config
+from dragon_exp.models.config import SizedModel
 
 TEACHERS = {
     "vits": "facebook/dinov2-small",
@@ -29,6 +29,21 @@ class VisionConfig(SizedModel):
     image_size: int | None = result(None, "Side of its input; null is the data's.", least=1)
     patch_size: int | None = result(None, "Side of a patch; null is the teacher's.", least=1)
     n_features: int | None = result(None, "Width of its output; null is the teacher's.", least=1)
+
+    implementation = "dragon_exp.tasks.distill.model.DragonVision"
+    title = "the vision student"
+    reads_tokens = False
+
+    def resolve(self, config: Config) -> None:
+        pkgutil.resolve_name("dragon_exp.tasks.distill.dataset.size_student")(config)
+
+    def check(self, config: Config) -> None:
+        if self.n_neurons % self.n_head:
+            raise UsageError(
+                f"model.n_neurons ({self.n_neurons}) must be a multiple of model.n_head "
+                f"({self.n_head})."
+            )
+        _require_distill("model", self, config)
 
 
 @dataclass
@@ -54,9 +69,30 @@ class ImagesConfig(DataConfig):
     val_max_tokens: int = result(250_000, "Most patches in a validation.", least=1)
     cache_dir: str | None = execution(None, "Where features are cached; null is the user's cache.")
 
+    implementation = "dragon_exp.tasks.distill.dataset.build_images"
+    blank_implementation = "dragon_exp.tasks.distill.dataset.build_blank_images"
+    fingerprint_of = "data or the teacher"
+    fingerprint_mismatch = "the images or the teacher differ (data.path, val_path or task.teacher)"
+    replaced_by_eval_data = ()  # the baselines still read data.path
+
+    def make_paths_absolute(self) -> None:
+        self.path, self.val_path = absolute(self.path), absolute(self.val_path)
+        self.cache_dir = absolute(self.cache_dir)
+
+    def apply_eval_flags(self, path: str | None, keys: dict[str, Any]) -> None:
+        if "encoding" in keys:
+            raise UsageError("--encoding is for text, and this run reads images.")
+        if path is not None:
+            self.val_path, self.val_fraction = path, ImagesConfig().val_fraction
+        vars(self).update(keys)
+
+    def check(self, config: Config) -> None:
+        check_held_out(self.val_path, self.val_fraction, ImagesConfig().val_fraction)
+        _require_distill("data", self, config)
+
 
 @dataclass
-class DistillConfig(Node):
+class DistillConfig(TaskConfig):
     name: str = "distill"
     teacher: str = result(
         "vits",
@@ -68,9 +104,37 @@ class DistillConfig(Node):
     )
     cache_max_gb: float = execution(10.0, "Refuse a run whose features would take more.", above=0)
 
+    implementation = "dragon_exp.tasks.distill.task.Distillation"
+    default_model = "dragon_vision"
+    eval_keys = ("teacher", "features", "cache_max_gb")
+    progress_formats = (("val/mean/loss", "(mean feature {:.4f})"),)
+    plan_note = "The teacher is not counted."
+
+    def hub_files(self) -> dict[str, list[str]]:
+        files = [TEACHERS.get(self.teacher, self.teacher), "config.json", "model.safetensors"]
+        return {} if local_teacher(self.teacher) else {"teacher": files}
+
+    def make_paths_absolute(self) -> None:
+        self.teacher = absolute_if_local(self.teacher, TEACHERS)
+
+    def check(self, config: Config) -> None:
+        if config.model.reads_tokens and not isinstance(config.model, Custom):
+            raise UsageError(
+                f"task=distill needs a model that reads images, not {config.model.name}. Use "
+                "model=dragon_vision, or your own."
+            )
+        if not isinstance(config.data, ImagesConfig):
+            raise UsageError("task=distill needs data=images. Name your own images with data.path.")
+        if not self.teacher.strip():
+            raise UsageError(
+                f"task.teacher is empty. Give {', '.join(TEACHERS)}, a name or a folder."
+            )
+        if self.features == "live" and self.cache_max_gb != DistillConfig().cache_max_gb:
+            raise UsageError("task.cache_max_gb has no effect with task.features=live. Remove it.")
+
 
 @dataclass
-class ArtifactsConfig(Node):
+class ArtifactsConfig(CallbackConfig):
     name: str = "artifacts"
     format: Literal["images", "avi", "mp4"] = execution(
         "images", "A PNG, or a video with a frame for each layer."
@@ -78,36 +142,18 @@ class ArtifactsConfig(Node):
     every: int | None = execution(None, "Steps between artifacts, besides the last.", least=1)
     images: int = execution(4, "Held-out crops shown, a strip each.", least=1, most=16)
 
+    implementation = "dragon_exp.tasks.distill.artifacts.Artifacts"
 
-def check(config: "Config") -> None:
-    model, data, task = config.model, config.data, config.task
-    if isinstance(model, VisionConfig) and model.n_neurons % model.n_head:
-        raise UsageError(
-            f"model.n_neurons ({model.n_neurons}) must be a multiple of model.n_head "
-            f"({model.n_head})."
-        )
-    if not isinstance(task, DistillConfig):
-        nodes = {"model": model, "data": data}
-        nodes |= {f"callbacks.{name}": node for name, node in config.callbacks.items()}
-        for key, node in nodes.items():
-            if isinstance(node, VisionConfig | ImagesConfig | ArtifactsConfig):
-                raise UsageError(f"{key} ({node.name}) is for vision, and needs task=distill.")
-        return
-    if not isinstance(model, VisionConfig | Custom):
-        raise UsageError(
-            f"task=distill needs a model that reads images, not {model.name}. Use "
-            "model=dragon_vision, or your own."
-        )
-    if not isinstance(data, ImagesConfig):
-        raise UsageError("task=distill needs data=images. Name your own images with data.path.")
-    if not task.teacher.strip():
-        raise UsageError(f"task.teacher is empty. Give {', '.join(TEACHERS)}, a name or a folder.")
-    if task.features == "live" and task.cache_max_gb != DistillConfig().cache_max_gb:
-        raise UsageError("task.cache_max_gb has no effect with task.features=live. Remove it.")
-    if isinstance(config.parallel, TensorConfig) and isinstance(model, VisionConfig):
-        raise UsageError(
-            f"parallel={config.parallel.name} does not split the vision student. Use parallel=fsdp."
-        )
+    def check(self, config: Config) -> None:
+        _require_distill(self.key_in(config), self, config)
+
+
+CHOICES = [VisionConfig, ImagesConfig, DistillConfig, ArtifactsConfig]
+
+
+def _require_distill(key: str, node: Node, config: Config) -> None:
+    if not isinstance(config.task, DistillConfig):
+        raise UsageError(f"{key} ({node.name}) is for vision, and needs task=distill.")
 
 
 def local_teacher(name: str) -> Path | None:

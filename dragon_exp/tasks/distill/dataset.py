@@ -3,9 +3,9 @@
 import hashlib
 import math
 from collections.abc import Iterator, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from importlib import metadata
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -19,8 +19,9 @@ from dragon_exp.data.reading.sources import cache_folder
 from dragon_exp.errors import RunError, UsageError
 from dragon_exp.kernels.layer import norm
 from dragon_exp.runs.console import log
+from dragon_exp.runs.stored import StoredModel
 from dragon_exp.seeds import derive_seed
-from dragon_exp.tasks.distill.config import DistillConfig, ImagesConfig, VisionConfig
+from dragon_exp.tasks.distill.config import DistillConfig, ImagesConfig
 from dragon_exp.tasks.distill.feature_cache import FeatureCache
 from dragon_exp.tasks.distill.images import blend, cut, find_pictures, read_picture, vary
 from dragon_exp.tasks.distill.teacher import Teacher
@@ -140,7 +141,7 @@ class ImageDataset:
                 raise RunError(f"Cannot write to {self.cache.folder}. Set data.cache_dir.")
         return not missing
 
-    def describe(self) -> dict[str, Any]:
+    def spec_entries(self) -> dict[str, Any]:
         return {
             "train_images": len(self.train),
             "val_images": len(self.held_out),
@@ -150,6 +151,24 @@ class ImageDataset:
             "feature_bytes": self.feature_bytes,
             "feature_cache": str(self.cache.folder) if self.cache else None,
         }
+
+    def summary_line(self) -> str:
+        sizes = (
+            f"{self.training_rows:,} crops of {len(self.train):,} images to train on, "
+            f"{self.validation_rows:,} of {len(self.held_out):,} to validate on"
+        )
+        if self.cache is None:
+            return f"{sizes}; the teacher runs live"
+        return f"{sizes}; {self.feature_bytes / 1e6:,.1f} MB of features in {self.cache.folder}"
+
+    def check_sources(self) -> None:
+        self.teacher.check(cache_folder(self.data))
+
+    def prepare_cache(self, accelerator: str) -> dict[str, Any]:
+        if self.cache is None:
+            return {}
+        self.teacher.to(accelerator)
+        return {"cached": self.fill_cache()}
 
     def _make(self, crop: Crop) -> NDArray[np.uint8]:
         seed = derive_seed("crop", *crop)
@@ -169,25 +188,32 @@ class ImageDataset:
         return cut(picture, self.data.image_size, self.data.min_area, seed)
 
 
-def summarize_images(about: dict[str, Any]) -> str:
-    """`describe`, in a line."""
-    sizes = (
-        "{train_crops:,} crops of {train_images:,} images to train on, "
-        "{val_crops:,} of {val_images:,} to validate on"
-    ).format(**about)
-    if about["feature_cache"] is None:
-        return f"{sizes}; the teacher runs live"
-    return (
-        f"{sizes}; {about['feature_bytes'] / 1e6:,.1f} MB of features in {about['feature_cache']}"
-    )
+class BlankImages(ImageDataset):
+    """For `plan`: batches of the right shapes, without reading a crop or running the teacher."""
+
+    @cached_property
+    def mean(self) -> Tensor:
+        return torch.empty(1 + _grid(self.data, self.teacher) ** 2, self.teacher.width)
+
+    def examples(self, crops: Sequence[Crop]) -> dict[str, Tensor]:
+        side = self.data.image_size
+        shapes = {"pixels": (3, side, side), "features": self.mean.shape}
+        return {name: torch.empty(len(crops), *shape) for name, shape in shapes.items()}
+
+
+def build_images(
+    config: Config, source: StoredModel | None, kind: type[ImageDataset] = ImageDataset
+) -> ImageDataset:
+    return kind(cast(ImagesConfig, config.data), cast(DistillConfig, config.task), config.seed)
+
+
+build_blank_images = partial(build_images, kind=BlankImages)
 
 
 def size_student(config: Config) -> None:
     """Fill in what the student takes from its data and teacher, so that it opens without them."""
-    model, data, task = config.model, config.data, config.task
-    if not isinstance(model, VisionConfig):
-        return
-    assert isinstance(data, ImagesConfig) and isinstance(task, DistillConfig)
+    model = config.model
+    data, task = cast(ImagesConfig, config.data), cast(DistillConfig, config.task)
     teacher = Teacher(task.teacher)
     for key, size, source in (
         ("image_size", data.image_size, "data.image_size"),

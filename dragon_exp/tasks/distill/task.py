@@ -5,10 +5,11 @@ from collections.abc import Mapping
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from dragon_exp.config.schema import Config
 from dragon_exp.errors import UsageError
 from dragon_exp.kernels.layer import norm
 from dragon_exp.step.contracts import Loss
-from dragon_exp.tasks.distill.teacher import Teacher
+from dragon_exp.tasks.distill.dataset import ImageDataset
 
 
 def errors(predicted: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
@@ -21,9 +22,9 @@ def errors(predicted: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
 class Distillation(nn.Module):
     """The features come with the batch, so the teacher is outside the step and its capture."""
 
-    def __init__(self, teacher: Teacher) -> None:
+    def __init__(self, config: Config, dataset: ImageDataset) -> None:
         super().__init__()
-        self.teacher = teacher  # so that it follows the task to the rank's device
+        self.teacher = dataset.teacher  # so that it follows the task to the rank's device
 
     def loss(self, model: nn.Module, batch: Mapping[str, Tensor]) -> Loss:
         return self.score(model(self.inputs(batch)), batch)

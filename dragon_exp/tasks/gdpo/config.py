@@ -1,18 +1,19 @@
-"""Schema: fine-tuning on rewards, and the data whose rows are a prompt and its answer."""
+"""The keys of `task=gdpo`, and of the data whose rows are a prompt and its answer."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Any, Literal
 
-from dragon_exp.config.fields import MOST_FP32, Custom, Node, execution, result
-from dragon_exp.data.config import DataConfig, LmConfig
+from dragon_exp.config.custom import Custom
+from dragon_exp.config.fields import MOST_FP32, execution, result
+from dragon_exp.config.paths import absolute, absolute_if_local
+from dragon_exp.config.schema import Config, DataConfig, TaskConfig
+from dragon_exp.data.config import check_encoding, check_held_out
+from dragon_exp.data.reading.sources import find_files
 from dragon_exp.errors import UsageError
-from dragon_exp.parallel import config as kinds
-
-if TYPE_CHECKING:
-    from dragon_exp.config.schema import Config
 
 # Beyond these, few puzzles have only one solution.
 MOST_BLANKS = {4: 12, 9: 55}
+ROLLOUTS_FILE = "rollouts.jsonl"
 
 
 @dataclass
@@ -20,13 +21,23 @@ class ExamplesConfig(DataConfig):
     val_prompts: int = result(512, "Most prompts in a validation.", least=1)
     val_max_tokens: int = result(2_000_000, "Most tokens of prompts in a validation.", least=1)
 
+    is_tokenized = True
+
     def validation_rows(self, longest_prompt: int) -> int:
         return min(self.val_prompts, max(1, self.val_max_tokens // longest_prompt))
 
     @property
     def stop_text(self) -> str | None:
-        """What ends an answer."""
         return "\n"
+
+    def check(self, config: Config) -> None:
+        if config.task.name not in ("lm", "gdpo") and not isinstance(config.task, Custom):
+            raise UsageError(f"data={self.name} serves task=lm and task=gdpo. Choose one of them.")
+        if config.parallel.sequence_parallel:
+            raise UsageError(
+                f"parallel.sequence_parallel splits rows of a set length, which data={self.name} "
+                "does not have. Set it to false."
+            )
 
 
 @dataclass
@@ -34,6 +45,18 @@ class SudokuConfig(ExamplesConfig):
     name: str = "sudoku"
     size: int = result(4, "Cells in a row of the grid: 4 or 9.")
     blanks: int | None = result(None, "Empty cells in a puzzle; null is half of them.", least=1)
+
+    implementation = "dragon_exp.tasks.gdpo.sudoku.build_sudoku"
+
+    def check(self, config: Config) -> None:
+        super().check(config)
+        if self.size not in MOST_BLANKS:
+            raise UsageError(f"data.size must be 4 or 9, not {self.size}.")
+        if (self.blanks or 0) > MOST_BLANKS[self.size]:
+            raise UsageError(
+                f"data.blanks must be at most {MOST_BLANKS[self.size]} with data.size={self.size}, "
+                "so that each puzzle has one solution."
+            )
 
 
 @dataclass
@@ -53,13 +76,36 @@ class PromptsConfig(ExamplesConfig):
     max_prompt_tokens: int = result(2048, "A longer prompt is refused.", least=1)
     val_fraction: float = result(0.1, "Share held out, without `val_path`.", above=0, below=1)
 
+    implementation = "dragon_exp.tasks.gdpo.prompts.build_prompts"
+
     @property
     def stop_text(self) -> str | None:
         return self.stop and self.stop.replace("\\n", "\n").replace("\\t", "\t")
 
+    def make_paths_absolute(self) -> None:
+        self.path, self.val_path = absolute(self.path), absolute(self.val_path)
+        self.tokenizer = absolute_if_local(self.tokenizer, ["bytes"])
+
+    def apply_eval_flags(self, path: str | None, keys: dict[str, Any]) -> None:
+        if path is None:
+            return super().apply_eval_flags(path, keys)
+        find_files(path, "--data")
+        self.path, self.val_path, self.val_fraction = path, path, PromptsConfig().val_fraction
+        self.val_prompts = 10**6  # the whole file, up to --max-tokens
+        vars(self).update(keys)
+
+    def check(self, config: Config) -> None:
+        check_held_out(self.val_path, self.val_fraction, PromptsConfig().val_fraction)
+        check_encoding(self.encoding)
+        super().check(config)
+        if self.path is None:
+            raise UsageError("data=prompts needs data.path, a JSON Lines file of prompts.")
+        if self.stop == "":
+            raise UsageError("data.stop is empty. For answers of a fixed length, set it to null.")
+
 
 @dataclass
-class GdpoConfig(Node):
+class GdpoConfig(TaskConfig):
     name: str = "gdpo"
     algorithm: Literal["gdpo", "grpo"] = result(
         "gdpo", "Standardize each reward and then their sum, or only their sum."
@@ -96,69 +142,45 @@ class GdpoConfig(Node):
     policy_weight: float = result(1.0, "A factor on the loss.", above=0)
     shown_answers: int = execution(16, "Rollouts recorded at each validation.", least=0)
 
+    implementation = "dragon_exp.tasks.gdpo.task.Gdpo"
+    eval_keys = ("max_answer_tokens", "val_temperature")
+    callbacks = ("dragon_exp.tasks.gdpo.rollout_log.RolloutLog",)
+    files = (ROLLOUTS_FILE,)
 
-def check(config: "Config") -> None:
-    _data(config)
-    if isinstance(config.task, GdpoConfig):
-        _task(config.task, config)
-        _unused(config.task)
-
-
-def _data(config: "Config") -> None:
-    data = config.data
-    if not isinstance(data, ExamplesConfig):
-        return
-    if type(config.task) not in (LmConfig, GdpoConfig, Custom):
-        raise UsageError(f"data={data.name} serves task=lm and task=gdpo. Choose one of them.")
-    if getattr(config.parallel, "sequence_parallel", False):
-        raise UsageError(
-            f"parallel.sequence_parallel splits rows of a set length, which data={data.name} "
-            "does not have. Set it to false."
-        )
-    if isinstance(data, SudokuConfig):
-        if data.size not in MOST_BLANKS:
-            raise UsageError(f"data.size must be 4 or 9, not {data.size}.")
-        if (data.blanks or 0) > MOST_BLANKS[data.size]:
+    def check(self, config: Config) -> None:
+        data = config.data
+        if not isinstance(data, ExamplesConfig):
             raise UsageError(
-                f"data.blanks must be at most {MOST_BLANKS[data.size]} with data.size={data.size}, "
-                "so that each puzzle has one solution."
+                "task=gdpo needs prompts. Set data=sudoku, or data=prompts data.path=FILE."
             )
-    if isinstance(data, PromptsConfig):
-        if data.path is None:
-            raise UsageError("data=prompts needs data.path, a JSON Lines file of prompts.")
-        if data.stop == "":
-            raise UsageError("data.stop is empty. For answers of a fixed length, set it to null.")
+        if data.batch_size % self.group_size:
+            raise UsageError(
+                f"data.batch_size ({data.batch_size}) counts answers, so it must be a multiple of "
+                f"task.group_size ({self.group_size}). Change either."
+            )
+        if config.parallel.is_pipeline:
+            raise UsageError(
+                f"task=gdpo samples from the whole model, which no rank of parallel="
+                f"{config.parallel.name} holds. Use parallel=fsdp or tensor."
+            )
+        if not self.hard_weight and not (self.easy_weight and self.easy_reward):
+            raise UsageError("No reward has any weight. Set task.hard_weight above 0.")
+        self._check_unused_keys()
+
+    def _check_unused_keys(self) -> None:
+        has_easy = self.easy_reward is not None
+        for key, is_used, need in (
+            ("gate", has_easy, "a task.easy_reward"),
+            ("easy_weight", has_easy, "a task.easy_reward"),
+            ("gate_threshold", self.gate == "fixed", "task.gate=fixed"),
+            ("gate_percentile", has_easy, "a task.easy_reward"),
+            ("gate_percentile", self.gate == "percentile", "task.gate=percentile"),
+            ("advantage_ema_decay", self.algorithm == "gdpo", "task.algorithm=gdpo"),
+        ):
+            if not is_used and getattr(self, key) != getattr(GdpoConfig(), key):
+                raise UsageError(
+                    f"task.{key} has no effect without {need}. Set that, or remove it."
+                )
 
 
-def _task(task: GdpoConfig, config: "Config") -> None:
-    data = config.data
-    if not isinstance(data, ExamplesConfig):
-        raise UsageError(
-            "task=gdpo needs prompts. Set data=sudoku, or data=prompts data.path=FILE."
-        )
-    if data.batch_size % task.group_size:
-        raise UsageError(
-            f"data.batch_size ({data.batch_size}) counts answers, so it must be a multiple of "
-            f"task.group_size ({task.group_size}). Change either."
-        )
-    if isinstance(config.parallel, kinds.PipelineConfig):
-        raise UsageError(
-            f"task=gdpo samples from the whole model, which no rank of parallel="
-            f"{config.parallel.name} holds. Use parallel=fsdp or tensor."
-        )
-    if not task.hard_weight and not (task.easy_weight and task.easy_reward):
-        raise UsageError("No reward has any weight. Set task.hard_weight above 0.")
-
-
-def _unused(task: GdpoConfig) -> None:
-    has_easy = task.easy_reward is not None
-    for key, is_used, need in (
-        ("gate", has_easy, "a task.easy_reward"),
-        ("easy_weight", has_easy, "a task.easy_reward"),
-        ("gate_threshold", task.gate == "fixed", "task.gate=fixed"),
-        ("gate_percentile", has_easy, "a task.easy_reward"),
-        ("gate_percentile", task.gate == "percentile", "task.gate=percentile"),
-        ("advantage_ema_decay", task.algorithm == "gdpo", "task.algorithm=gdpo"),
-    ):
-        if not is_used and getattr(task, key) != getattr(GdpoConfig(), key):
-            raise UsageError(f"task.{key} has no effect without {need}. Set that, or remove it.")
+CHOICES = [SudokuConfig, PromptsConfig, GdpoConfig]

@@ -9,8 +9,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from dragon_exp.config.schema import Config
 from dragon_exp.data.contracts import IGNORE
 from dragon_exp.data.reading.tokenizers import Tokenizer
+from dragon_exp.errors import UsageError
+from dragon_exp.step.contracts import Metric
+from dragon_exp.tasks.gdpo.config import GdpoConfig
 
 
 class Example(NamedTuple):
@@ -46,7 +50,7 @@ class ExampleDataset:
         self.tokenizer, self.vocab_size = examples.tokenizer, examples.tokenizer.vocab_size
         self.fingerprint, self.validation_rows = examples.fingerprint, examples.validation_rows
 
-    def describe(self) -> dict[str, Any]:
+    def spec_entries(self) -> dict[str, Any]:
         examples = self.examples
         return {
             "vocab_size": self.vocab_size,
@@ -55,6 +59,11 @@ class ExampleDataset:
             "longest_prompt": examples.longest_prompt,
             "longest_completion": examples.longest_completion,
         }
+
+    def summary_line(self) -> str:
+        rows = self.examples.train_rows
+        trained = "Generated" if rows is None else f"{rows:,}"
+        return f"{trained} prompts to train on, {self.validation_rows:,} to validate on"
 
 
 class CompletionDataset(ExampleDataset):
@@ -65,6 +74,12 @@ class CompletionDataset(ExampleDataset):
 
     def validation_batch(self, rows: range) -> dict[str, Tensor]:
         return self._joined(map(self.examples.held_out, rows))
+
+    def logit_metrics(self, logits: Tensor, batch: Any) -> dict[str, Metric]:
+        """`solved` is the share of rows whose greedy answer is the completion, token for token."""
+        targets = batch["targets"]
+        is_right = (logits.argmax(-1) == targets) | (targets == IGNORE)
+        return {"solved": (is_right.all(-1).sum(), len(targets))}
 
     def _joined(self, examples: Iterable[Example]) -> dict[str, Tensor]:
         pairs = [(each.prompt_tokens, each.completion_tokens) for each in examples]
@@ -79,6 +94,15 @@ class PromptDataset(ExampleDataset):
 
     def validation_batch(self, rows: range) -> dict[str, Tensor]:
         return {"held_out": torch.tensor(rows)}
+
+
+def as_dataset(examples: Examples, config: Config) -> ExampleDataset:
+    """Prompts alone for task=gdpo, and prompts with their completions for any other task."""
+    if isinstance(config.task, GdpoConfig):
+        return PromptDataset(examples, config.data.batch_size)
+    if examples.lacks_completion:
+        raise UsageError(f"task={config.task.name} needs completions. {examples.lacks_completion}")
+    return CompletionDataset(examples, config.data.batch_size)
 
 
 def joined(pairs: Sequence[tuple[Any, Any]], width: int) -> dict[str, Tensor]:

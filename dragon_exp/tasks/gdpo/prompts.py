@@ -5,16 +5,18 @@ import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+from dragon_exp.config.schema import Config
 from dragon_exp.data.order import locate
 from dragon_exp.data.reading.documents import json_lines
 from dragon_exp.data.reading.sources import find_files
-from dragon_exp.data.reading.tokenizers import Tokenizer
+from dragon_exp.data.reading.tokenizers import Tokenizer, tokenizer_for
 from dragon_exp.errors import UsageError
+from dragon_exp.runs.stored import StoredModel
 from dragon_exp.seeds import derive_seed
 from dragon_exp.tasks.gdpo.config import PromptsConfig
-from dragon_exp.tasks.gdpo.examples import Example, Examples
+from dragon_exp.tasks.gdpo.examples import Example, ExampleDataset, Examples, as_dataset
 
 MAX_RECORDS = 1_000_000
 MAX_CHARACTERS = 2**28
@@ -131,3 +133,8 @@ def _split(examples: list[Example], config: PromptsConfig) -> tuple[list[Example
     places = {prompt: place for place, prompt in enumerate(prompts[:count])}
     held_out = sorted((e for e in examples if e.prompt in places), key=lambda e: places[e.prompt])
     return [each for each in examples if each.prompt not in places], held_out
+
+
+def build_prompts(config: Config, source: StoredModel | None) -> ExampleDataset:
+    data = cast(PromptsConfig, config.data)
+    return as_dataset(PromptFiles(data, config.seed, tokenizer_for(data.tokenizer, source)), config)

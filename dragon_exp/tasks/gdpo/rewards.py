@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from dragon_exp.config.fields import Custom
+from dragon_exp.config.custom import Custom
 from dragon_exp.config.instantiate import instantiate, load_target
 from dragon_exp.errors import RunError, UsageError
 from dragon_exp.seeds import seed_generators

@@ -3,23 +3,22 @@
 from typing import Any, cast
 
 from dragon_exp.runs.console import log
-from dragon_exp.runs.folder import RunFolder
 from dragon_exp.runs.media import Table
 from dragon_exp.runs.rows import append_row, keep_rows
+from dragon_exp.tasks.gdpo.config import ROLLOUTS_FILE
 from dragon_exp.tasks.gdpo.task import Gdpo
-from dragon_exp.train.callbacks.base import StepCallback
+from dragon_exp.training.callbacks.base import Order, StepCallback
 
 COLUMNS = ("row", "prompt", "answer", "hard_reward", "easy_reward", "advantage")
 
 
-class Rollouts(StepCallback):
-    """For rank 0."""
-
-    def __init__(self, folder: RunFolder) -> None:
-        self.file = folder.rollouts_file
+class RolloutLog(StepCallback):
+    order = Order.RECORD
+    rank_zero_only = True
 
     def on_fit_start(self, *_: Any) -> None:
         module, config = self.module, self.module.config
+        self.file = module.folder.path / ROLLOUTS_FILE
         keep_rows(self.file, module.step - module.owes_validation)
         if getattr(config.model, "dropout", 0):
             log.info("task=gdpo turns dropout off. model.dropout is only passed on to later runs.")

@@ -7,11 +7,14 @@ puzzle, and no held-out solution, is ever trained on, whatever the seed.
 import math
 import random
 from functools import cache, lru_cache
+from typing import cast
 
+from dragon_exp.config.schema import Config
 from dragon_exp.data.reading.tokenizers import ByteTokenizer
+from dragon_exp.runs.stored import StoredModel
 from dragon_exp.seeds import derive_seed
 from dragon_exp.tasks.gdpo.config import SudokuConfig
-from dragon_exp.tasks.gdpo.examples import Example, Examples
+from dragon_exp.tasks.gdpo.examples import Example, ExampleDataset, Examples, as_dataset
 
 BLANK, END = ".", "="
 HELD_OUT_ONE_IN = 8
@@ -160,3 +163,7 @@ def rules_kept(prompt: str, answer: str) -> float:
     clues = [(at, clue) for at, clue in enumerate(prompt[: size**2]) if clue != BLANK]
     stay = sum(answer[at : at + 1] == clue for at, clue in clues)
     return (len(present) + stay + (len(answer) == size**2)) / (3 * size**2 + len(clues) + 1)
+
+
+def build_sudoku(config: Config, source: StoredModel | None) -> ExampleDataset:
+    return as_dataset(Sudoku(cast(SudokuConfig, config.data), config.seed), config)

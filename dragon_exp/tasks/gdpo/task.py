@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from dragon_exp.config.schema import Config
-from dragon_exp.data.config import DragonConfig
 from dragon_exp.data.contracts import IGNORE
 from dragon_exp.errors import UsageError
 from dragon_exp.hardware.devices import to_device
@@ -19,7 +18,7 @@ from dragon_exp.seeds import derive_seed
 from dragon_exp.step.contracts import Host, Loss, Metric
 from dragon_exp.tasks.gdpo.advantages import Moments, advantages, token_losses
 from dragon_exp.tasks.gdpo.config import GdpoConfig
-from dragon_exp.tasks.gdpo.examples import Example, Examples, joined
+from dragon_exp.tasks.gdpo.examples import Example, ExampleDataset, joined
 from dragon_exp.tasks.gdpo.rewards import LARGEST, Reward
 from dragon_exp.tasks.gdpo.rollouts import Answer, log_probabilities, reading, write_answers
 
@@ -36,10 +35,9 @@ class Rollout(NamedTuple):
 class Gdpo:
     """A row is one answer. Every rank keeps the whole batch of them, so any layout can resume."""
 
-    def __init__(self, config: Config, examples: Examples) -> None:
-        assert isinstance(config.task, GdpoConfig)
-        self.config, self.options, self.examples = config, config.task, examples
-        options = self.options
+    def __init__(self, config: Config, dataset: ExampleDataset) -> None:
+        options, examples = cast(GdpoConfig, config.task), dataset.examples
+        self.config, self.options, self.examples = config, options, examples
         self.hard = Reward("task.hard_reward", options.hard_reward, examples, -LARGEST)
         self.easy = None
         if options.easy_reward is not None:
@@ -47,7 +45,7 @@ class Gdpo:
         if options.max_answer_tokens is None and examples.lacks_completion:
             raise UsageError("Not every prompt has a completion, so set task.max_answer_tokens.")
         self.limit = options.max_answer_tokens or max(1, examples.longest_completion)
-        self.in_step = _gathers_for_each_pass(config)
+        self.in_step = config.parallel.gathers_for_each_pass(config.model)
         if config.trainer.compile:
             self._validate = torch.compiler.disable(self._validate)  # type: ignore[method-assign]
         self.round = -1  # which batch of rollouts is in use
@@ -207,11 +205,3 @@ def _needs_one_shape(config: Config, device: torch.device) -> bool:
     captures = device.type == "cuda" if trainer.capture == "auto" else trainer.capture
     is_probed = config.data.micro_batch_size == "auto" or config.memory.budget_mb is not None
     return trainer.compile or bool(captures) or is_probed
-
-
-def _gathers_for_each_pass(config: Config) -> bool:
-    """FSDP gathers a Dragon whole, once for all the passes of a rollout: its layers are one."""
-    parallel = config.parallel
-    is_fsdp = getattr(parallel, "data_parallel", parallel.name) in ("fsdp", "hsdp")
-    is_dragon = isinstance(config.model, DragonConfig)
-    return getattr(parallel, "zero_stage", None) == 3 or (is_fsdp and not is_dragon)

@@ -1,41 +1,70 @@
-"""Schema and checks of `callbacks=neurons`."""
+"""The keys of `task=lm`, and of the callbacks that read or write its text."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from dragon_exp.config.fields import Node, execution
-from dragon_exp.data.config import DragonConfig
+from dragon_exp.config.fields import execution
+from dragon_exp.config.schema import CallbackConfig, Config, TaskConfig
 from dragon_exp.errors import UsageError
-
-if TYPE_CHECKING:
-    from dragon_exp.config.schema import Config
 
 
 @dataclass
-class NeuronsConfig(Node):
+class LmConfig(TaskConfig):
+    name: str = "lm"
+
+    implementation = "dragon_exp.tasks.lm.task.build_lm"
+    predicts_text = True
+
+
+@dataclass
+class SamplesConfig(CallbackConfig):
+    name: str = "samples"
+    every: int | None = execution(None, "Steps between samples, besides the last.", least=1)
+    prompt: str = execution("\n", "The text to continue.")
+    tokens: int = execution(200, "Tokens in a sample.", least=1, most=2**20)
+    temperature: float = execution(0.8, "Sampling temperature; 0 is greedy.", least=0)
+
+    implementation = "dragon_exp.tasks.lm.samples.Samples"
+
+    def is_active(self, config: Config) -> bool:
+        """Every run has this callback by default, so it steps aside where there is no text."""
+        return config.task.predicts_text and config.data.seq_len is not None
+
+    def check(self, config: Config) -> None:
+        if self != SamplesConfig() and not self.is_active(config):
+            raise UsageError(
+                f"{self.key_in(config)} needs task=lm or lm_stream, and text data. Remove its keys."
+            )
+
+
+@dataclass
+class NeuronsConfig(CallbackConfig):
     name: str = "neurons"
     every: int | None = execution(
         None, "Steps between reports, besides the last; null is each row of metrics.", least=1
     )
 
+    implementation = "dragon_exp.tasks.lm.neurons.Neurons"
 
-def check(config: "Config") -> None:
-    nodes = {k: v for k, v in config.callbacks.items() if isinstance(v, NeuronsConfig)}
-    if len(nodes) > 1:
-        raise UsageError(f"The callbacks {', '.join(nodes)} log the same metrics. Keep one.")
-    for name, node in nodes.items():
-        if not isinstance(config.model, DragonConfig):
+    def check(self, config: Config) -> None:
+        key, log_every = self.key_in(config), config.trainer.log_every
+        alike = [name for name, node in config.callbacks.items() if type(node) is type(self)]
+        if len(alike) > 1:
+            raise UsageError(f"The callbacks {', '.join(alike)} log the same metrics. Keep one.")
+        if not config.model.has_neurons:
             raise UsageError(
-                f"callbacks.{name} reads Dragon's neurons, and the model is {config.model.name}. "
+                f"{key} reads Dragon's neurons, and the model is {config.model.name}. "
                 "Remove the callback, or choose a Dragon."
             )
-        if config.task.name not in ("lm", "lm_stream"):
+        if not config.task.predicts_text:
             raise UsageError(
-                f"callbacks.{name} reads the training windows of task=lm or lm_stream, and the "
-                f"task is {config.task.name}. Remove the callback."
+                f"{key} reads the training windows of task=lm or lm_stream, and the task is "
+                f"{config.task.name}. Remove the callback."
             )
-        if node.every and node.every % config.trainer.log_every:
+        if self.every and self.every % log_every:
             raise UsageError(
-                f"callbacks.{name}.every ({node.every}) must be a multiple of trainer.log_every "
-                f"({config.trainer.log_every}), since only those steps have a row. Change either."
+                f"{key}.every ({self.every}) must be a multiple of trainer.log_every "
+                f"({log_every}), since only those steps have a row. Change either."
             )
+
+
+CHOICES = [LmConfig, SamplesConfig, NeuronsConfig]

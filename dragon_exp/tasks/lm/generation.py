@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from dragon_exp.data.reading.tokenizers import Tokenizer
 from dragon_exp.errors import UsageError
 from dragon_exp.hardware.devices import autocast
-from dragon_exp.hardware.graphs import Replayed
+from dragon_exp.hardware.graphs import GraphedFunction
 from dragon_exp.models.contracts import Replayable, State, Stateful
 
 PREFILL = 1024  # prompt tokens read at once
@@ -71,7 +71,7 @@ class _Writer:
         self.draws = torch.zeros(rows, CHUNK, device=device)
         self.written = torch.zeros(rows, CHUNK, dtype=torch.long, device=device)
         self.place = torch.zeros(1, dtype=torch.long, device=device)
-        self.run = Replayed[None](device if self.in_place else torch.device("cpu"), False)
+        self.run = GraphedFunction[None](device if self.in_place else torch.device("cpu"), False)
 
     def start(self, context: Tensor) -> None:
         """Forget everything, and read `context` [B, T] a piece at a time."""

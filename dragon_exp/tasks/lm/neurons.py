@@ -1,29 +1,35 @@
 """Each layer's active neurons, dead neurons and state, measured in a pass of its own."""
 
-from typing import cast
+from typing import Protocol, cast, runtime_checkable
 
 import numpy as np
 from torch import Tensor, nn
 
-from dragon_exp.data.config import DragonConfig
 from dragon_exp.hardware.devices import widest_float
+from dragon_exp.models.contracts import State
 from dragon_exp.models.dragon.activity import add_activity, empty_tally
+from dragon_exp.models.dragon.config import DragonConfig
 from dragon_exp.models.dragon.model import Dragon
 from dragon_exp.runs.media import Histogram
 from dragon_exp.tasks.lm.config import NeuronsConfig
 from dragon_exp.tasks.lm.task import LanguageModeling
-from dragon_exp.tasks.stream.task import StreamedLanguageModeling
-from dragon_exp.train.callbacks.base import StepCallback
+from dragon_exp.training.callbacks.base import StepCallback
 
 PIECE = 512  # tokens read at once
 ELEMENTS = 2**25  # a pass takes as many rows as keep a neuron-sized tensor below this, or one
 BINS = 50
 
 
+@runtime_checkable
+class CarriesState(Protocol):
+    def start_state(self, model: nn.Module, step: int, rows: range) -> State:
+        """The state with which these of the rank's rows, counted from 0, will start `step`."""
+
+
 class Neurons(StepCallback):
     """The pass reads the next step's rows, without dropout. The step itself is left as it is."""
 
-    def __init__(self, config: NeuronsConfig) -> None:
+    def __init__(self, name: str, config: NeuronsConfig) -> None:
         self.config = config
 
     def on_step_end(self) -> None:
@@ -45,8 +51,7 @@ class Neurons(StepCallback):
     def _read_rows(self, model: nn.Module, tally: Tensor) -> int:
         """Add this rank's rows to the tally, and return how many tokens they have."""
         module, own, ranks = self.module, self.strategy.rows, self.strategy.layout.tensor
-        assert isinstance(model, Dragon)
-        task = module.objective.task
+        dragon, task = cast(Dragon, model), module.objective.task
         piece = -(-PIECE // ranks) * ranks  # `sequence_parallel` cuts each among the ranks
         config = cast(DragonConfig, module.config.model)
         size = max(1, ELEMENTS // (config.n_neurons * max(piece, config.n_layer * config.n_embd)))
@@ -55,11 +60,11 @@ class Neurons(StepCallback):
             rows = range(len(own))[start : start + size]
             batch = module.batches.dataset.batch(module.step, own[start : start + size])
             tokens = LanguageModeling().inputs(batch).to(tally.device)
-            if isinstance(task, StreamedLanguageModeling):
+            if isinstance(task, CarriesState):
                 state = task.start_state(model, module.step, rows)
             else:
-                state = model.initial_state(len(rows))
-            add_activity(tally, model, tokens, state, piece)
+                state = dragon.initial_state(len(rows))
+            add_activity(tally, dragon, tokens, state, piece)
             count += tokens.numel()
         return count
 

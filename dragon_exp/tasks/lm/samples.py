@@ -1,39 +1,38 @@
 """Text from the model, now and then and at the end."""
 
-from collections.abc import Callable
+from typing import cast
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from dragon_exp.checkpoint.snapshot import gather_weights
-from dragon_exp.config.sections import SamplesConfig
-from dragon_exp.data.reading.tokenizers import Tokenizer
+from dragon_exp.data.contracts import Dataset
+from dragon_exp.data.text import TextDataset
+from dragon_exp.errors import UsageError
 from dragon_exp.models.base import evaluating
 from dragon_exp.models.build import construct
 from dragon_exp.runs.console import log
-from dragon_exp.runs.folder import RunFolder
-from dragon_exp.runs.rows import Row, append_row
+from dragon_exp.runs.rows import append_row
+from dragon_exp.tasks.lm.config import SamplesConfig
 from dragon_exp.tasks.lm.generation import Sampling, continue_text
-from dragon_exp.train.callbacks.base import StepCallback
+from dragon_exp.training.callbacks.base import Order, StepCallback
 
 
 class Samples(StepCallback):
-    def __init__(
-        self,
-        config: SamplesConfig,
-        folder: RunFolder,
-        tokenizer: Tokenizer,
-        window: int,
-        before: Callable[[], None],
-    ) -> None:
-        self.config, self.folder, self.tokenizer, self.window = config, folder, tokenizer, window
-        self.before = before
-        self.latest: Row | None = None
+    order = Order.SHOW
+
+    def __init__(self, name: str, config: SamplesConfig) -> None:
+        self.name, self.config = name, config
+
+    def check_before_launch(self, model: nn.Module, dataset: Dataset) -> None:
+        (tokens,) = cast(TextDataset, dataset).tokenizer.encode([self.config.prompt])
+        if self.config != SamplesConfig() and not len(tokens):
+            raise UsageError(f"callbacks.{self.name}.prompt has no tokens. Give at least one word.")
 
     def on_step_end(self) -> None:
         if not self.is_due(self.config.every):
             return
         step, stop = self.module.step, self.module.stop
-        self.before()
+        self.module.clock.pause()
         weights = None if self.strategy.layout.name == "single" else gather_weights(self.strategy)
         if not self.strategy.is_global_zero:
             return
@@ -43,24 +42,25 @@ class Samples(StepCallback):
             log.warning(f"No sample at step {step}: {error}")
             return
         row = {"step": step, "prompt": self.config.prompt, "text": text}
-        self.latest = append_row(self.folder.samples_file, row)
+        self.module.samples.append(append_row(self.module.folder.samples_file, row))
         if not stop:
             log.info(f"Sample at step {step}:\n{self.config.prompt}{text}")
 
     def _write(self, weights: dict[str, Tensor] | None) -> str:
         config, model = self.module.config, self.module.model
+        text = cast(TextDataset, self.module.batches.dataset)
         if weights is not None:
-            model = construct(config.model, self.tokenizer.vocab_size)
+            model = construct(config.model, text.vocab_size)
             model.load_state_dict(weights)
             model.to(self.strategy.root_device)
         with evaluating(model):
             pieces = continue_text(
                 model,
-                self.tokenizer,
+                text.tokenizer,
                 self.config.prompt,
                 self.config.tokens,
                 Sampling(self.config.temperature, seed=config.seed),
-                self.window,
+                text.seq_len * text.stretch,  # a sample sees as far back as training did
                 config.trainer.precision,
             )
             return "".join(piece for (piece,) in pieces)

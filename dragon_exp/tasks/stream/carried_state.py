@@ -14,14 +14,13 @@ from safetensors import safe_open
 from torch import Tensor
 
 from dragon_exp.checkpoint.tensors import save_tensors
-from dragon_exp.errors import RunError
 from dragon_exp.models.contracts import Splittable
 from dragon_exp.parallel.base import Strategy
 from dragon_exp.runs.checkpoints import CARRIED, Checkpoint
 from dragon_exp.runs.folder import check_format
-from dragon_exp.tasks.stream.task import StreamedLanguageModeling
 
 CARRIED_FORMAT = 1
+Packed = list[tuple[Tensor, ...]]  # each layer's state as it is stored, rows first
 
 
 class Block(NamedTuple):
@@ -36,23 +35,18 @@ class Block(NamedTuple):
         save_tensors(self.tensors, folder / self.name, {"carried": json.dumps(header)})
 
 
-def take_carried(strategy: Strategy, copy: bool) -> Block | None:
-    """This rank's block on the CPU, if the run has one. `copy` if training goes on meanwhile."""
-    task = strategy.objective.task
-    if not isinstance(task, StreamedLanguageModeling) or not task.carried:
-        return None
+def take_carried(carried: Packed, strategy: Strategy, copy: bool) -> Block:
+    """This rank's block on the CPU. `copy` if training goes on meanwhile."""
     tensors = {
         f"{layer}.{part}": x.to("cpu", copy=copy)
-        for layer, parts in enumerate(task.carried)
+        for layer, parts in enumerate(carried)
         for part, x in enumerate(parts)
     }
     return Block(CARRIED.replace("*", str(strategy.global_rank)), tensors, _place(strategy))
 
 
-def load_carried(strategy: Strategy, checkpoint: Checkpoint) -> None:
-    task, mine = strategy.objective.task, _place(strategy)
-    if not isinstance(task, StreamedLanguageModeling):
-        return
+def load_carried(strategy: Strategy, checkpoint: Checkpoint) -> Packed:
+    mine = _place(strategy)
     layers: dict[int, dict[int, Tensor]] = {}
     for path in sorted(checkpoint.path.glob(CARRIED)):
         with safe_open(path, "pt") as file:
@@ -68,12 +62,7 @@ def load_carried(strategy: Strategy, checkpoint: Checkpoint) -> None:
                     shape = (*map(len, mine), *piece.shape[len(mine) :])
                     parts[part] = torch.empty(shape, dtype=piece.dtype, device=strategy.root_device)
                 parts[part][_within(shared, mine)] = piece
-    if not layers and task.dataset.position(checkpoint.step):
-        raise RunError(
-            f"{checkpoint.path} is a copy without the carried state, so the run cannot continue "
-            "from it. Start a new one with run.init_from."
-        )
-    task.carried = [tuple(x for _, x in sorted(layers[i].items())) for i in sorted(layers)]
+    return [tuple(x for _, x in sorted(layers[i].items())) for i in sorted(layers)]
 
 
 def _place(strategy: Strategy) -> list[range]:

@@ -1,15 +1,11 @@
-"""Schema: next-token prediction with carried state, and its checks."""
+"""The keys of `task=lm_stream`, and what it needs of the data, the model and the layout."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from dragon_exp.config.fields import result
-from dragon_exp.data.config import GptConfig, LmConfig, TextConfig
+from dragon_exp.config.schema import Config, Stretches
 from dragon_exp.errors import UsageError
-from dragon_exp.parallel.config import PipelineConfig
-
-if TYPE_CHECKING:
-    from dragon_exp.config.schema import Config
+from dragon_exp.tasks.lm.config import LmConfig
 
 VAL_STRETCH = 64  # a stretch is read in order, so a longer one leaves fewer rows to share out
 
@@ -29,29 +25,36 @@ class StreamConfig(LmConfig):
         None, "Tokens in one pass, where the gradient is cut; null is a whole window.", least=1
     )
 
+    implementation = "dragon_exp.tasks.stream.task.StreamedLanguageModeling"
+    carries_state = True
+    eval_keys = ("stretch", "val_stretch", "chunk")
 
-def stream_of(config: "Config") -> StreamConfig | None:
-    return config.task if isinstance(config.task, StreamConfig) else None
+    @property
+    def stretches(self) -> Stretches:
+        return Stretches(self.stretch, self.val_stretch or self.stretch or VAL_STRETCH)
+
+    def check(self, config: Config) -> None:
+        seq_len = config.data.seq_len
+        if seq_len is None:
+            raise UsageError(
+                "task=lm_stream reads a text in order, and your dataset's rows have none. "
+                "Use data=text, or task=lm."
+            )
+        if not config.model.has_state:
+            raise UsageError(
+                f"task=lm_stream carries a model's state, and {config.model.title} has none. "
+                "Use task=lm."
+            )
+        if config.parallel.is_pipeline:
+            raise UsageError(
+                f"task=lm_stream does not run under parallel={config.parallel.name}: a pipeline's "
+                "stages take and return no state. Use parallel=fsdp or tensor."
+            )
+        if self.chunk and seq_len % self.chunk:
+            raise UsageError(
+                f"data.seq_len ({seq_len}) must be a multiple of task.chunk ({self.chunk}). "
+                "Change either."
+            )
 
 
-def check(config: "Config") -> None:
-    task, data = stream_of(config), config.data
-    if task is None:
-        return
-    if not isinstance(data, TextConfig):
-        raise UsageError(
-            "task=lm_stream reads a text in order, and your dataset's rows have none. "
-            "Use data=text, or task=lm."
-        )
-    if isinstance(config.model, GptConfig):
-        raise UsageError("task=lm_stream carries a model's state, and a GPT has none. Use task=lm.")
-    if isinstance(config.parallel, PipelineConfig):
-        raise UsageError(
-            f"task=lm_stream does not run under parallel={config.parallel.name}: a pipeline's "
-            "stages take and return no state. Use parallel=fsdp or tensor."
-        )
-    if task.chunk and data.seq_len % task.chunk:
-        raise UsageError(
-            f"data.seq_len ({data.seq_len}) must be a multiple of task.chunk ({task.chunk}). "
-            "Change either."
-        )
+CHOICES = [StreamConfig]

@@ -1,27 +1,29 @@
 """Next-token prediction with carried state: truncated backpropagation through time."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
+from dragon_exp.config.layout import Layout
 from dragon_exp.config.schema import Config
-from dragon_exp.data.config import DragonConfig, TextConfig
+from dragon_exp.data.config import TextConfig
 from dragon_exp.data.contracts import Dataset
 from dragon_exp.data.text import TextDataset
-from dragon_exp.errors import UsageError
+from dragon_exp.errors import RunError, UsageError
 from dragon_exp.hardware.devices import to_device
 from dragon_exp.kernels.layer import wide
 from dragon_exp.models.contracts import Splittable, State, Stateful
 from dragon_exp.models.dragon.lowbit.state_codec import pack_state, unpack_state
-from dragon_exp.config.layout import Layout
+from dragon_exp.parallel.base import Strategy
+from dragon_exp.runs.checkpoints import Checkpoint
 from dragon_exp.runs.console import log
 from dragon_exp.step.contracts import Host, Loss
 from dragon_exp.tasks.lm.task import LanguageModeling
-from dragon_exp.tasks.stream.config import stream_of
-
-Packed = list[tuple[Tensor, ...]]  # each layer's state as it is stored, rows first
+from dragon_exp.tasks.stream.carried_state import Packed, load_carried, take_carried
+from dragon_exp.tasks.stream.config import StreamConfig
 
 _score = LanguageModeling().score
 
@@ -41,10 +43,41 @@ class StreamedLanguageModeling:
     """Each row reads on from where its last window ended. All rows are at the same position."""
 
     def __init__(self, config: Config, dataset: Dataset) -> None:
+        self.config, self.options = config, cast(StreamConfig, config.task)
         self.dataset = cast(TextDataset, dataset)
         self.chunk, self.codec = chunk_of(config), codec_of(config)
         self.carried: Packed = []  # this rank's rows; a checkpoint fills it, or the first step
         self._slots: dict[range, _Slot] = {}
+
+    def check_model(self, model: nn.Module, layout: Layout) -> None:
+        config = self.config
+        if not isinstance(model, Stateful):
+            raise UsageError(
+                f"task=lm_stream carries a model's state, and {type(model).__name__} offers no "
+                "initial_state(rows) and advance(tokens, state). Add them, or use task=lm."
+            )
+        if config.memory.recompute_every and not hasattr(model, "recompute_every"):
+            raise UsageError(
+                "memory.recompute_every acts on a model's stages, and task=lm_stream calls its "
+                "advance. Set it to 0, and lower task.chunk to save memory."
+            )
+        if isinstance(model, Splittable):  # a checkpoint is cut along these axes
+            axes = (len(model.share.heads), len(model.share.neurons))
+            if any(x.shape[1:3] != axes for x in model.initial_state(1).layers):
+                raise UsageError(
+                    "task=lm_stream needs a model that offers split_axes() to keep its state as "
+                    "[rows, heads, neurons, ...]. Change its shape, or use task=lm."
+                )
+        if config.parallel.sequence_parallel and self.chunk % layout.tensor:
+            raise UsageError(
+                f"With parallel.sequence_parallel, task.chunk ({self.chunk}) must be a "
+                f"multiple of parallel.tensor_size ({layout.tensor}). Change either."
+            )
+        if getattr(config.model, "decay", None) == "none" and not self.options.stretch:
+            log.warning(
+                "With model.decay=none the state never fades, and a long stretch is learned "
+                "poorly. Set model.decay=alibi, or a short task.stretch."
+            )
 
     def prepare_step(self, step: int, batches: list[Any], host: Host) -> list[Any]:
         """A pass for each chunk of each micro-batch, so that one chunk's activations are held."""
@@ -86,6 +119,17 @@ class StreamedLanguageModeling:
             return _unpacked(_initial(model, len(rows), self.codec), position, self.codec)
         return _unpacked(self._views(rows), position, self.codec)
 
+    def snapshot_rank_state(self, strategy: Strategy, copy: bool) -> Callable[[Path], None] | None:
+        return take_carried(self.carried, strategy, copy).write if self.carried else None
+
+    def load_rank_state(self, strategy: Strategy, checkpoint: Checkpoint) -> None:
+        self.carried = load_carried(strategy, checkpoint)
+        if not self.carried and self.dataset.position(checkpoint.step):
+            raise RunError(
+                f"{checkpoint.path} is a copy without the carried state, so the run cannot "
+                "continue from it. Start a new one with run.init_from."
+            )
+
     @torch.compiler.disable  # it would unroll the loop
     def _stretch_loss(self, model: nn.Module, batch: Mapping[str, Tensor]) -> Loss:
         """A validation row is a whole stretch. All are padded alike, so ranks keep in step."""
@@ -117,46 +161,12 @@ def read_in_chunks(model: nn.Module, tokens: Tensor, chunk: int, codec: str) -> 
 
 
 def chunk_of(config: Config) -> int:
-    task = stream_of(config)
-    return (task and task.chunk) or cast(TextConfig, config.data).seq_len
+    return getattr(config.task, "chunk", None) or cast(TextConfig, config.data).seq_len
 
 
 def codec_of(config: Config) -> str:
-    quant = getattr(config.model, "quant", None)
+    quant = config.model.quant
     return quant.state if quant else "none"
-
-
-def check_stream(config: Config, layout: Layout, model: nn.Module) -> None:
-    """Refuse a model that cannot be streamed on this layout."""
-    if (task := stream_of(config)) is None:
-        return
-    if not isinstance(model, Stateful):
-        raise UsageError(
-            f"task=lm_stream carries a model's state, and {type(model).__name__} offers no "
-            "initial_state(rows) and advance(tokens, state). Add them, or use task=lm."
-        )
-    if config.memory.recompute_every and not hasattr(model, "recompute_every"):
-        raise UsageError(
-            "memory.recompute_every acts on a model's stages, and task=lm_stream calls its "
-            "advance. Set it to 0, and lower task.chunk to save memory."
-        )
-    if isinstance(model, Splittable):  # a checkpoint is cut along these axes
-        axes = (len(model.share.heads), len(model.share.neurons))
-        if any(x.shape[1:3] != axes for x in model.initial_state(1).layers):
-            raise UsageError(
-                "task=lm_stream needs a model that offers split_axes() to keep its state as "
-                "[rows, heads, neurons, ...]. Change its shape, or use task=lm."
-            )
-    if getattr(config.parallel, "sequence_parallel", False) and chunk_of(config) % layout.tensor:
-        raise UsageError(
-            f"With parallel.sequence_parallel, task.chunk ({chunk_of(config)}) must be a multiple "
-            f"of parallel.tensor_size ({layout.tensor}). Change either."
-        )
-    if isinstance(config.model, DragonConfig) and config.model.decay == "none" and not task.stretch:
-        log.warning(
-            "With model.decay=none the state never fades, and a long stretch is learned poorly. "
-            "Set model.decay=alibi, or a short task.stretch."
-        )
 
 
 def _initial(model: nn.Module, rows: int, codec: str) -> Packed:

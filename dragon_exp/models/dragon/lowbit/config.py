@@ -1,13 +1,11 @@
-"""Schema: the low-bit options of a Dragon, under `model.quant`."""
+"""The low-bit keys of a Dragon, under `model.quant`."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from dragon_exp.config.fields import result
+from dragon_exp.config.schema import TaskConfig
 from dragon_exp.errors import UsageError
-
-if TYPE_CHECKING:
-    from dragon_exp.config.schema import Config
 
 WeightFormat = Literal["none", "ternary", "binary", "int8", "int4"]
 MATRICES = ("encoder", "encoder_v", "decoder")
@@ -37,23 +35,19 @@ class QuantConfig:
         chosen = {name: getattr(self, name) or self.weights for name in MATRICES}
         return {name: kind for name, kind in chosen.items() if kind != "none"}
 
-
-def check(config: "Config") -> None:
-    quant = getattr(config.model, "quant", None)
-    if quant is None:
-        return
-    if quant.scale == "head" and not set(quant.formats.values()) & set(MEAN_SCALED):
-        raise UsageError(
-            "model.quant.scale=head needs model.quant.weights=ternary or binary. "
-            "For other formats, set model.quant.scale=tensor."
-        )
-    if quant.weights != "none" and quant.weights not in quant.formats.values():
-        raise UsageError(
-            f"model.quant.weights={quant.weights} has no effect, since each matrix has a format "
-            "of its own. Set it to none."
-        )
-    if quant.state != "none" and config.task.name != "lm_stream":
-        raise UsageError(
-            f"model.quant.state compresses the state between steps, and task={config.task.name} "
-            "carries none. Use task=lm_stream, or model.quant.state=none."
-        )
+    def check(self, task: TaskConfig) -> None:
+        if self.scale == "head" and not set(self.formats.values()) & set(MEAN_SCALED):
+            raise UsageError(
+                "model.quant.scale=head needs model.quant.weights=ternary or binary. "
+                "For other formats, set model.quant.scale=tensor."
+            )
+        if self.weights != "none" and self.weights not in self.formats.values():
+            raise UsageError(
+                f"model.quant.weights={self.weights} has no effect, since each matrix has a format "
+                "of its own. Set it to none."
+            )
+        if self.state != "none" and not task.carries_state:
+            raise UsageError(
+                f"model.quant.state compresses the state between steps, and task={task.name} "
+                "carries none. Use task=lm_stream, or model.quant.state=none."
+            )

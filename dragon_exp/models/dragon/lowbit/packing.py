@@ -7,13 +7,13 @@ row-major order, each byte filled from its lowest bits, each code stored plus it
 
 import math
 from collections.abc import Mapping
+from typing import cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dragon_exp.config.fields import Node
-from dragon_exp.data.config import DragonConfig
+from dragon_exp.config.schema import ModelConfig
 from dragon_exp.errors import UsageError
 from dragon_exp.models.contracts import Share
 from dragon_exp.models.dragon.lowbit.config import MEAN_SCALED
@@ -22,17 +22,17 @@ from dragon_exp.models.dragon.lowbit.weights import LEVELS, Quantized, quantize
 BITS = {"ternary": 2, "binary": 1, "int8": 8, "int4": 4}
 
 
-def formats_of(config: Node | None) -> dict[str, str]:
+def formats_of(config: ModelConfig | None) -> dict[str, str]:
     """The format of each quantized matrix of any model."""
-    return config.quant.formats if isinstance(config, DragonConfig) else {}
+    return config.quant.formats if config and config.quant else {}
 
 
-def packed_bytes(config: DragonConfig, name: str) -> int:
+def packed_bytes(config: ModelConfig, name: str) -> int:
     codes, scales = _packed_shapes(config, name)
     return math.prod(codes) + 4 * math.prod(scales)
 
 
-def pack_weights(config: Node, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def pack_weights(config: ModelConfig, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """A state dict with codes and scales in place of each quantized matrix."""
     packed = dict(weights)
     for name, kind in formats_of(config).items():
@@ -42,7 +42,7 @@ def pack_weights(config: Node, weights: Mapping[str, Tensor]) -> dict[str, Tenso
     return packed
 
 
-def effective_weights(config: Node, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def effective_weights(config: ModelConfig, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """A state dict with the values that the layers compute with, in place of the masters."""
     found = dict(weights)
     for name in formats_of(config):
@@ -51,7 +51,10 @@ def effective_weights(config: Node, weights: Mapping[str, Tensor]) -> dict[str, 
 
 
 def unpack_weights(
-    config: Node, packed: Mapping[str, Tensor], source: object, into: Node | None = None
+    config: ModelConfig,
+    packed: Mapping[str, Tensor],
+    source: object,
+    into: ModelConfig | None = None,
 ) -> dict[str, Tensor]:
     """Masters that quantize to exactly the stored codes and scales.
 
@@ -59,7 +62,6 @@ def unpack_weights(
     """
     weights = dict(packed)
     for name, kind in formats_of(config).items():
-        assert isinstance(config, DragonConfig)
         data, scales = (
             weights.pop(f"{name}.{part}", torch.empty(0)) for part in ("codes", "scales")
         )
@@ -93,19 +95,19 @@ def _ternary_masters(codes: Tensor, scales: Tensor) -> Tensor:
     return codes
 
 
-def _quantized(config: Node, name: str, master: Tensor) -> Quantized:
-    assert isinstance(config, DragonConfig)
-    everything = Share(range(config.n_head), range(config.n_neurons // config.n_head))
+def _quantized(config: ModelConfig, name: str, master: Tensor) -> Quantized:
+    heads, _, n = _shape(config, "encoder")
+    everything = Share(range(heads), range(n))
     return quantize(name, master.float(), config.quant, everything)
 
 
-def _shape(config: DragonConfig, name: str) -> tuple[int, int, int]:
+def _shape(config: ModelConfig, name: str) -> tuple[int, int, int]:
     """[heads, inputs, outputs]"""
-    heads, width, n = config.n_head, config.n_embd, config.n_neurons // config.n_head
+    (heads, n), width = cast(tuple[int, int], config.neuron_shape()), cast(int, config.n_embd)
     return (heads, n, width) if name == "decoder" else (heads, width, n)
 
 
-def _packed_shapes(config: DragonConfig, name: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def _packed_shapes(config: ModelConfig, name: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """Of the codes and of the scales."""
     kind, (heads, inputs, outputs) = config.quant.formats[name], _shape(config, name)
     codes = (-(-heads * inputs * outputs * BITS[kind] // 8),)

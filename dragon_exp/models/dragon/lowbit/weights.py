@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from dragon_exp.kernels import rounding as lowbit
 from dragon_exp.kernels.layer import LowBit, Matrices, wide
-from dragon_exp.kernels.lowbit import rounding as lowbit
 from dragon_exp.models.contracts import Share
 from dragon_exp.models.dragon.lowbit.config import MATRICES, MEAN_SCALED, QuantConfig
 

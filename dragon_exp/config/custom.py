@@ -1,0 +1,74 @@
+"""The `custom` choices: users' own classes, named by `_target_`."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from dragon_exp.config.fields import result
+from dragon_exp.config.schema import (
+    CallbackConfig,
+    Config,
+    DataConfig,
+    ModelConfig,
+    Node,
+    OptimizerConfig,
+    TaskConfig,
+)
+from dragon_exp.errors import UsageError
+
+
+@dataclass
+class Custom(Node):
+    """Keys that the schema does not know go to the constructor of the user's class."""
+
+    name: str = "custom"
+    _target_: str = ""
+    arguments: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class CustomModel(Custom, ModelConfig):
+    # Only the model itself can tell, so these are checked once it is built.
+    has_state = is_splittable = True
+
+
+@dataclass
+class CustomData(Custom, DataConfig):
+    val_fraction: float = result(0.1, "Share of a map-style dataset held out.", above=0, below=1)
+
+    implementation = "dragon_exp.data.custom.build_custom_dataset"
+
+
+@dataclass
+class CustomTask(Custom, TaskConfig):
+    implementation = "dragon_exp.step.custom_task.build_custom_task"
+
+
+@dataclass
+class CustomOptimizer(Custom, OptimizerConfig):
+    implementation = "dragon_exp.optim.build.build_custom"
+    takes_split_matrices = False
+
+
+@dataclass
+class CustomCallback(Custom, CallbackConfig):
+    pass
+
+
+CHOICES = [CustomModel, CustomData, CustomTask, CustomOptimizer, CustomCallback]
+
+
+def custom_nodes(config: Config) -> Iterator[tuple[str, Custom]]:
+    """Each node that names a user's class, with its key."""
+    nodes = vars(config) | {f"callbacks.{name}": node for name, node in config.callbacks.items()}
+    nodes |= {f"task.{name}": node for name, node in vars(config.task).items()}  # such as rewards
+    return ((key, node) for key, node in nodes.items() if isinstance(node, Custom))
+
+
+def require_trust(node: object, source: object, trusted: bool) -> None:
+    """A stored config may name any code, so only its user can allow the import."""
+    if isinstance(node, Custom) and not trusted:
+        raise UsageError(
+            f"Opening {source} would import and run {node._target_}. If you trust it, pass "
+            "--trust-code (in Python, trust_code=True)."
+        )

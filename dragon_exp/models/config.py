@@ -1,0 +1,44 @@
+"""The keys that the built-in models share, and the GPT's."""
+
+from dataclasses import dataclass
+
+from dragon_exp.config.fields import result
+from dragon_exp.config.schema import Config, ModelConfig
+from dragon_exp.errors import UsageError
+
+
+@dataclass
+class SizedModel(ModelConfig):
+    n_layer: int = result(4, "Layers.", least=1, most=4096)
+    n_embd: int = result(64, "Width of the residual stream.", least=2, most=2**20)
+    n_head: int = result(4, "Heads.", least=1, most=2**16)
+    dropout: float = result(0.0, "Share of units dropped.", least=0, below=1)
+
+    def check_rotary_pairs(self, key: str) -> None:
+        if getattr(self, key) % (2 * self.n_head):
+            raise UsageError(
+                f"model.{key} ({getattr(self, key)}) must be a multiple of {2 * self.n_head}, "
+                "which is twice model.n_head, since each head rotates pairs."
+            )
+
+
+@dataclass
+class GptConfig(SizedModel):
+    name: str = "gpt"
+    n_neurons: int | None = result(
+        None, "Width of each MLP; null is 4 × `n_embd`.", least=1, below=2**31
+    )
+
+    implementation = "dragon_exp.models.gpt.GPT"
+    title = "a GPT"
+
+    def flops_per_token(self, vocab_size: int, seq_len: int) -> int:
+        d = self.n_embd
+        weights = 4 * d * d + 2 * d * (self.n_neurons or 4 * d)
+        return self.n_layer * 6 * (weights + seq_len * d) + 6 * d * vocab_size
+
+    def check(self, config: Config) -> None:
+        self.check_rotary_pairs("n_embd")
+
+
+CHOICES = [GptConfig]

@@ -1,0 +1,281 @@
+"""Hold a run to its memory: probe micro-batches before it starts, and explain running out."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
+from typing import Any, NamedTuple, TypeVar
+
+import psutil
+import torch
+from torch import Tensor, nn
+
+from dragon_exp.config.layout import Layout
+from dragon_exp.config.memory import (
+    advice,
+    is_autotuned,
+    micro_batch_sizes,
+    weights_advice,
+    weights_mb,
+)
+from dragon_exp.errors import RunError
+from dragon_exp.hardware.devices import to_device
+from dragon_exp.hardware.memory import (
+    MIB,
+    Meter,
+    is_out_of_memory,
+    limited,
+    memory_usage,
+    release_memory,
+)
+from dragon_exp.models.base import evaluating
+from dragon_exp.optim.build import apply_settings
+from dragon_exp.optim.optimizers import BuiltinOptimizer
+from dragon_exp.parallel.base import Strategy, build_strategy
+from dragon_exp.parallel.ranks import Ranks
+from dragon_exp.runs.console import log
+from dragon_exp.runs.files import write_json
+from dragon_exp.runs.job import Job
+from dragon_exp.step.batches import Batches, prepared
+from dragon_exp.step.capture import StepProgram
+from dragon_exp.step.contracts import Committing, Preparing
+from dragon_exp.step.gradients import MicroBatch, StepResult
+from dragon_exp.step.stepper import Stepper
+
+T = TypeVar("T")
+# Gives a new strategy its model and task, and returns its batches.
+Assemble = Callable[[Strategy], Batches]
+
+FREE_SHARE = 0.9  # of a device's free memory, which a run without a budget may take
+HEADROOM = 0.95  # of a GPU's budget, since a run's blocks do not fall just as a probe's did
+
+
+class Probe(NamedTuple):
+    """On the fullest rank. There are no figures if one ran out of memory, or might have."""
+
+    micro_batch_size: int
+    fits: bool
+    peak_mb: float | None = None
+    reserved_mb: float | None = None
+
+
+def largest_fitting(sizes: Sequence[int], fits: Callable[[int], bool]) -> int | None:
+    """Double from the smallest of the ascending `sizes` until one does not fit, then bisect."""
+    good, bad = -1, len(sizes)
+    while bad - good > 1:
+        if good < 0 or bad < len(sizes):
+            index = 0 if good < 0 else (good + bad) // 2
+        else:
+            index = max(good + 1, sum(size <= 2 * sizes[good] for size in sizes) - 1)
+        good, bad = (index, bad) if fits(sizes[index]) else (good, index)
+    return sizes[good] if good >= 0 else None
+
+
+@contextmanager
+def within_memory(job: Job, ranks: Ranks, assemble: Assemble, captures: bool) -> Iterator[Layout]:
+    """The layout with a micro-batch that fits, for a block in which the budget holds."""
+    config, layout = job.config, job.layout
+    budget = config.memory.budget_mb
+    weights = weights_mb(config, layout, job.folder.spec()["model"]["parameters"])
+    most, free = _capacity(layout, ranks.device)
+    if budget is not None and weights > budget:
+        raise _too_large(job, weights, f"memory.budget_mb={budget:.10g}")
+    if weights > most:
+        raise _too_large(job, weights, f"the {most:,.0f} MiB that a rank can have")
+    try:
+        if is_autotuned(config) or budget is not None:
+            layout = _tuned(job, ranks, assemble, captures)
+        with limited(ranks.device, budget):
+            yield layout
+    except (RuntimeError, MemoryError) as error:
+        if isinstance(error, RunError) or not is_out_of_memory(error):
+            raise
+        log.debug(str(error))
+        if weights > free:
+            raise _too_large(job, weights, f"the {free:,.0f} MiB that were free") from error
+        who = "The run" if ranks.world == 1 else f"Rank {ranks.rank}"
+        raise RunError(f"{who} ran out of memory. {advice(config, layout)}") from error
+
+
+@contextmanager
+def allocating_weights(strategy: Strategy) -> Iterator[None]:
+    """For a block that reads no batch, so that running out of memory is the model's doing."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        log.debug(str(error))
+        tips = weights_advice(strategy.config, strategy.layout)
+        raise RunError(f"The model does not fit in memory, even without a batch. {tips}") from error
+
+
+def _capacity(layout: Layout, device: torch.device) -> tuple[float, float]:
+    """In MiB: what a rank could not exceed on an idle machine, and what it has free now."""
+    usage = memory_usage(device)
+    if device.type != "cpu":  # its allocator says so when it runs out
+        return math.inf, usage.free_mb + usage.reserved_mb
+    # The system would grant more, and kill the process once it is used. Only Linux's swap is fixed.
+    most = usage.total_mb + psutil.swap_memory().total / MIB if psutil.LINUX else math.inf
+    return most / layout.devices, usage.free_mb / layout.devices
+
+
+def _too_large(job: Job, weights: float, limit: str) -> RunError:
+    return RunError(
+        f"The model does not fit in {limit}: its weights, gradients and optimizer state take at "
+        f"least {weights:,.1f} MiB. {weights_advice(job.config, job.layout)}"
+    )
+
+
+def _tuned(job: Job, ranks: Ranks, assemble: Assemble, captures: bool) -> Layout:
+    config, sizes = job.config, micro_batch_sizes(job.config, job.layout)
+    smallest = dataclasses.replace(job.layout, micro_batch_size=sizes[0])
+    prober = _Prober(dataclasses.replace(job, layout=smallest), ranks, captures)
+    size = prober.search(sizes, assemble)
+    release_memory(ranks.device)
+    if ranks.rank == 0:
+        spec = job.folder.spec()
+        spec["layout"]["micro_batch_size"] = size
+        probes = [probe._asdict() for probe in prober.probes]
+        spec["autotune"] = {"limit_mb": prober.limit, "micro_batch_size": size, "probes": probes}
+        write_json(job.folder.spec_file, spec)
+    limit = f"the {prober.room:,.0f} MiB that are free"
+    if prober.is_budgeted:
+        limit = f"memory.budget_mb={config.memory.budget_mb:.10g}"
+    taken = next(p.reserved_mb for p in prober.probes if p.micro_batch_size == (size or sizes[0]))
+    if size is None:
+        figure = f": it takes {taken:,.1f} MiB" if taken else ""
+        raise RunError(
+            f"A step with micro-batches of {sizes[0]} does not fit in {limit}{figure}. "
+            f"{advice(config, smallest)}"
+        )
+    log.info(f"Memory micro-batches of {size} take {taken:,.1f} MiB of {limit}")
+    return dataclasses.replace(job.layout, micro_batch_size=size)
+
+
+class _Replica(Strategy):
+    """A DDP rank that sends nothing, and so leaves no other waiting when it runs out of memory."""
+
+    def wrap(self, model: nn.Module) -> dict[str, nn.Parameter]:
+        parameters, options = super().wrap(model), self.config.parallel
+        if not getattr(options, "gradient_as_bucket_view", True):
+            self._buckets = [torch.empty_like(p) for p in parameters.values() if p.requires_grad]
+        return parameters
+
+    def sum_over_world(self, values: Tensor) -> Tensor:
+        return values
+
+    def gather_rows(self, value: T) -> list[T]:
+        return [value] * self.layout.data
+
+
+class _Prober:
+    """Takes real steps on a model, task and optimizer of its own, so the run's are untouched."""
+
+    def __init__(self, job: Job, ranks: Ranks, captures: bool) -> None:
+        self.config, self.layout, self.ranks, self.captures = (
+            job.config,
+            job.layout,
+            ranks,
+            captures,
+        )
+        self.meter, self.probes = Meter(ranks.device), list[Probe]()
+        self.is_alone = not job.config.parallel.shards_weights  # no pass waits for another rank
+        self.room = -self._most(-_room(job.layout, ranks.device))
+        budget = self.config.memory.budget_mb or math.inf
+        budget *= 1 if ranks.device.type == "cpu" else HEADROOM
+        self.is_budgeted = budget <= self.room or not is_autotuned(self.config)
+        self.limit = budget if self.is_budgeted else self.room
+        self._held = 0.0
+
+    def search(self, sizes: Sequence[int], assemble: Assemble) -> int | None:
+        kind: Any = _Replica if self.is_alone else build_strategy
+        strategy = kind(self.config, self.layout, self.ranks)
+        with self.meter.measuring():
+            batches = assemble(strategy)
+
+        def fits(size: int) -> bool:
+            self.probes.append(self._probe(strategy, batches, size))
+            return self.probes[-1].fits
+
+        size = largest_fitting(sizes, fits)
+        strategy.close()
+        return size
+
+    def _probe(self, strategy: Strategy, batches: Batches, size: int) -> Probe:
+        if self._is_risky(size):
+            return Probe(size, False)
+        if self.config.trainer.compile:
+            torch.compiler.reset()  # or a second shape would be compiled as a dynamic one
+        if self.ranks.device.type == "cuda" and isinstance(strategy.optimizer, BuiltinOptimizer):
+            strategy.optimizer.state.clear()  # made anew, it pins the blocks that the run's will
+        failed, meter = False, self.meter
+        with limited(self.ranks.device, self.limit if self.is_alone else None), meter.measuring():
+            try:
+                self._run(strategy, dataclasses.replace(batches, micro_batch_size=size))
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                if not self.is_alone:  # the others are inside a collective
+                    raise self._ended() from error
+                failed = True
+                strategy.discard()
+        if self._most(failed):
+            return Probe(size, False)
+        peak, reserved = self._most(meter.peak), self._most(meter.reserved)
+        self._held = -self._most(-meter.held)
+        return Probe(size, reserved <= self.limit, peak, reserved)
+
+    def _ended(self) -> RunError:
+        fitting = [probe.micro_batch_size for probe in self.probes if probe.fits]
+        tip = f"Try data.micro_batch_size={fitting[-1]}." if fitting else None
+        return RunError(
+            f"Rank {self.ranks.rank} ran out of memory. {tip or advice(self.config, self.layout)}"
+        )
+
+    def _is_risky(self, size: int) -> bool:
+        """Whether the device might not hold a probe whose failure could not be caught."""
+        fitting = [probe for probe in self.probes if probe.fits]
+        if not fitting or (self.is_alone and self.ranks.device.type == "cuda"):
+            return False
+        # What a pass adds to the held tensors grows at most in proportion to its rows.
+        rows, _, peak, _ = fitting[-1]
+        return self._held + ((peak or 0) - self._held) * size / rows > self.room
+
+    def _run(self, strategy: Strategy, batches: Batches) -> None:
+        """Two steps, since the first makes the optimizer's state and the second is recorded.
+
+        Then a validation pass, which cannot use the memory that a recorded step keeps.
+        """
+        task, device, program = strategy.objective.task, self.ranks.device, None
+        stepper = Stepper(self.config, strategy.objective)
+        # Two passes take as much as many, unless the task or the layout keeps something of each.
+        is_whole = isinstance(task, Preparing | Committing) or self.layout.stages > 1
+
+        def take_step(passes: Sequence[MicroBatch]) -> StepResult:
+            return stepper.take(strategy, 0, passes if is_whole else passes[:2])
+
+        for step in range(2):
+            apply_settings(strategy.optimizer, self.config, step)
+            passes = prepared(task, step, to_device(batches.training(step), device), strategy)
+            if self.captures and program is None:
+                model = strategy.objective.model
+                program = StepProgram(model, strategy.optimizer, take_step, passes)
+            program.take_step(passes) if program else take_step(passes)
+        with torch.no_grad(), evaluating(strategy.objective):
+            for item in islice(batches.validation(), 1):
+                strategy.evaluate(to_device(item.batch, device))
+        strategy.release()
+
+    def _most(self, value: float) -> float:
+        return max(self.ranks.all_gather(value))
+
+
+def _room(layout: Layout, device: torch.device) -> float:
+    """This rank's share of what is free on its device, in MiB."""
+    if device.type == "cpu":
+        return FREE_SHARE * memory_usage(device).free_mb / layout.devices
+    usage, sharers = release_memory(device), layout.devices
+    sharers = -(-sharers // torch.accelerator.device_count()) if layout.backend == "gloo" else 1
+    return usage.reserved_mb + FREE_SHARE * usage.free_mb / sharers

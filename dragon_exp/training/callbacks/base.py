@@ -1,0 +1,47 @@
+"""Lightning's callback, typed for our module and with one more hook."""
+
+from enum import IntEnum
+from typing import cast
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import nn
+
+from dragon_exp.data.contracts import Dataset
+from dragon_exp.parallel.base import Strategy
+from dragon_exp.training.module import Experiment
+
+
+class Order(IntEnum):
+    """When a callback acts at the end of a step. A row is complete before it is written."""
+
+    CONTROL = 0  # may end the run
+    MEASURE = 1  # adds metrics to the row
+    RECORD = 2  # writes the row
+    SAVE = 3  # writes the checkpoint
+    SHOW = 4  # makes samples and pictures, which a stopping run can do without
+    LOG = 5  # sends all of that to the logger
+
+
+class StepCallback(Callback):
+    """One with a `state_dict` must set a `state_key`, since checkpoints outlive class names."""
+
+    order = Order.MEASURE
+    rank_zero_only = False
+    module: Experiment
+    strategy: Strategy
+
+    def check_before_launch(self, model: nn.Module, dataset: Dataset) -> None:
+        """Raise `UsageError` if the callback cannot work with this model or data."""
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self.module, self.strategy = cast(Experiment, pl_module), cast(Strategy, trainer.strategy)
+
+    def on_step_end(self) -> None:
+        """After an update and its validation, if it has one; also after step 0's validation."""
+
+    def is_due(self, every: int | None) -> bool:
+        """For slow work: on every so many steps, and at an end that nobody is waiting for."""
+        step, stop = self.module.step, self.module.stop
+        if stop:
+            return stop.status == "finished" or stop.reason == "stop_at"
+        return bool(every and step and step % every == 0)

@@ -1,0 +1,188 @@
+"""When to save, and the save and the load themselves."""
+
+import math
+import shutil
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from lightning.pytorch import Callback
+from safetensors import SafetensorError
+from torch import Tensor
+from torch.distributed.checkpoint.api import CheckpointException
+
+from dragon_exp.checkpoint.extra_state import pack, unpack
+from dragon_exp.checkpoint.snapshot import HasRankState, load_optimizer, take_snapshot
+from dragon_exp.checkpoint.tensors import Reader, write_full, write_sharded
+from dragon_exp.config.parse import to_dict
+from dragon_exp.errors import RunError
+from dragon_exp.parallel.base import Strategy
+from dragon_exp.runs import checkpoints
+from dragon_exp.runs.console import log
+from dragon_exp.runs.files import sync, system_reason
+from dragon_exp.training.callbacks.base import Order, StepCallback
+from dragon_exp.training.module import Experiment, diverged
+
+
+class Checkpoints(StepCallback):
+    """Copies the state in the loop, and writes the copy in a thread: the loop waits, or goes on."""
+
+    order = Order.SAVE
+    state_key = "Checkpoints"
+
+    def __init__(self) -> None:
+        self.best: list[float] = []  # the lowest validation losses so far
+        self._saved_at = time.monotonic()
+        self._writer = ThreadPoolExecutor(1)
+        self._writing: Future[None] | None = None
+
+    def on_step_end(self) -> None:
+        module, config = self.module, self.module.config.checkpoint
+        if self._writing and self._writing.done():
+            self.wait()
+        is_old = time.monotonic() - self._saved_at >= 60 * (config.every_minutes or math.inf)
+        is_old = bool(self.strategy.ranks.most([int(is_old)])[0])
+        on_grid = config.every and module.step % config.every == 0
+        loss = module.row.get("val/loss") if module.step else None
+        is_best = loss is not None and sum(old <= loss for old in self.best) < config.keep_best
+        if loss is not None and is_best:
+            self.best = sorted([*self.best, loss])[: config.keep_best]
+        if module.stop or (module.step and (is_old or on_grid or is_best)):
+            self._save(loss)
+            if module.stop or not config.async_write:
+                self.wait()
+                self.strategy.ranks.wait_for_all()  # the write may outlast the collectives' timeout
+
+    def wait(self) -> None:
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
+
+    def on_exception(self, *_: Any) -> None:
+        if self._writing:  # it is good, but its other writers may be gone
+            wait([self._writing], timeout=3 if self.strategy.world_size > 1 else None)
+
+    def _save(self, loss: float | None) -> None:
+        module, dataset = self.module, self.module.batches.dataset
+        path = self.module.folder.checkpoints / checkpoints.checkpoint_name(
+            module.step, module.owes_validation
+        )
+        module.clock.pause()
+        self.wait()
+        self.strategy.ranks.wait_for_all()
+        if self.strategy.broadcast(path.exists()):  # stopped again before anything changed
+            return
+        module.read_step()
+        sharded = module.config.checkpoint.format == "sharded"
+        tensors, finite = take_snapshot(self.strategy, sharded)
+        if not finite:
+            raise diverged(module.step, "a weight has a value")
+        extra: dict[str, Tensor] = {}
+        state = {
+            "module": module.progress_state(),
+            "callbacks": {each.state_key: each.state_dict() for each in module.trainer.callbacks},  # type: ignore[attr-defined]
+        }
+        manifest = {
+            "step": module.step,
+            "owes_validation": module.owes_validation,
+            "val_loss": loss,
+            "vocab_size": getattr(dataset, "vocab_size", None),
+            "fingerprint": dataset.fingerprint,
+            "config": to_dict(module.config),
+            "state": pack(state, extra),
+        }
+        if self.strategy.is_global_zero:
+            tensors |= {f"extra/{key}": tensor for key, tensor in extra.items()}
+        task, write_own = module.objective.task, None
+        if isinstance(task, HasRankState):
+            write_own = task.snapshot_rank_state(
+                self.strategy, module.config.checkpoint.async_write
+            )
+        group = self.strategy.ranks.writers if sharded or write_own else None
+        self._writing = self._writer.submit(
+            self._write, path, tensors, write_own, manifest, sharded, group
+        )
+        self._saved_at = time.monotonic()
+
+    def _write(
+        self,
+        path: Path,
+        tensors: dict[str, Tensor],
+        write_own: Callable[[Path], None] | None,
+        manifest: dict[str, Any],
+        sharded: bool,
+        group: Any,
+    ) -> None:
+        staged = checkpoints.staging(path)
+        try:
+            if write_own:
+                _on_every_rank(partial(write_own, staged), group)
+            if sharded:
+                write_sharded(staged, tensors, group)
+            if not self.strategy.is_global_zero:
+                return
+            if not sharded:
+                write_full(staged, tensors)
+            tokenizer = getattr(self.module.batches.dataset, "tokenizer", None)
+            if tokenizer and tokenizer.definition:
+                (staged / checkpoints.TOKENIZER).write_text(tokenizer.definition, encoding="utf-8")
+            if self.module.folder.metrics_file.exists():  # a checkpoint must not outlive its rows
+                sync(self.module.folder.metrics_file)
+            checkpoints.commit(path, manifest)
+        except (OSError, SafetensorError, CheckpointException) as error:
+            shutil.rmtree(staged, ignore_errors=True)
+            raise RunError(
+                f"Cannot write the checkpoint {path}: {_cause(error)}. Earlier checkpoints are "
+                "kept. Make room on the disk, and give the same command again."
+            ) from None
+        checkpoints.prune(path.parent, self.module.config.checkpoint)
+        log.debug(f"{checkpoints.SAVED} {path.name}")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best": self.best}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.best = state_dict["best"]
+
+
+def restore(
+    checkpoint: checkpoints.Checkpoint,
+    module: Experiment,
+    strategy: Strategy,
+    callbacks: Sequence[Callback],
+) -> None:
+    """Load all but the weights, which went into the model before it was spread."""
+    reader = Reader(checkpoint.path)
+    load_optimizer(strategy, reader)
+    if isinstance(task := module.objective.task, HasRankState):
+        task.load_rank_state(strategy, checkpoint)
+    state = unpack(checkpoint.manifest["state"], reader.read_all("extra"))
+    module.load_progress(checkpoint.step, checkpoint.owes_validation, state["module"])
+    for callback in callbacks:
+        if stored := state["callbacks"].get(callback.state_key):
+            callback.load_state_dict(stored)
+
+
+def _on_every_rank(write: Callable[[], None], group: Any) -> None:
+    """Wait until all have written. If one cannot, all fail."""
+    problem = None
+    try:
+        write()
+    except (OSError, SafetensorError) as error:
+        problem = _cause(error)
+    problems = [problem]
+    if group is not None:
+        problems *= group.size()
+        dist.all_gather_object(problems, problem, group)
+    if any(problems):
+        raise OSError(next(filter(None, problems)))
+
+
+def _cause(error: BaseException) -> str:
+    if isinstance(error, CheckpointException):
+        error = next(iter(error.failures.values()))[0]
+    return system_reason(error)

@@ -1,0 +1,78 @@
+"""A progress bar on a terminal, and plain lines elsewhere."""
+
+import logging
+import math
+import sys
+import time
+from collections import deque
+from datetime import timedelta
+from typing import Any
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from dragon_exp.runs.console import log
+from dragon_exp.training.callbacks.base import Order, StepCallback
+
+_LINE_SECONDS = 10
+
+
+class ProgressReport(StepCallback):
+    order = Order.RECORD
+    rank_zero_only = True
+
+    def __init__(self) -> None:
+        self.bar: Progress | None = None
+        self._printed = -math.inf
+
+    def on_fit_start(self, *_: Any) -> None:
+        self._first_step = self.module.step
+        self._marks = deque[tuple[int, float]]()  # steps with a row, and their times
+        if sys.stdout.isatty():
+            columns = (MofNCompleteColumn(), BarColumn(20), TextColumn("{task.description}"))
+            self.bar = Progress(*columns, transient=True, refresh_per_second=4)
+            total = self.module.config.trainer.max_steps
+            self._task = self.bar.add_task("starting", total=total, completed=self.module.step)
+            self.bar.start()
+
+    def on_validation_start(self, *_: Any) -> None:
+        if self.bar:
+            self.bar.update(self._task, description="validating")
+
+    def on_step_end(self) -> None:
+        module, row, now = self.module, self.module.row, time.monotonic()
+        if self.bar:
+            self.bar.update(self._task, completed=module.step)
+        if not module.writes_row:
+            return
+        total, parts = module.config.trainer.max_steps, []
+        for key, form in (
+            ("train/loss", "loss {:.4f}"),
+            ("val/loss", "val {:.4f}"),
+            *module.config.task.progress_formats,
+            ("val/solved", "solved {:.1%}"),
+            ("perf/tokens_per_second", "{:,.0f} tokens/s"),
+        ):
+            if key in row:
+                parts.append(form.format(row[key]))
+        if (pace := self._pace(module.step, now)) and module.step < total:
+            parts.append(f"{timedelta(seconds=round(pace * (total - module.step)))} left")
+        if self.bar:
+            self.bar.update(self._task, description="  ".join(parts))
+        shown = "val/loss" in row or (not self.bar and now > self._printed + _LINE_SECONDS)
+        self._printed = now if shown else self._printed
+        line = f"step {module.step:>{len(str(total))}}/{total}  {'  '.join(parts)}"
+        log.log(logging.INFO if shown else logging.DEBUG, line)
+
+    def _pace(self, step: int, now: float) -> float | None:
+        """Seconds a step, over the later half of this launch: the first compile and fill caches."""
+        marks = self._marks
+        marks.append((step, now))
+        while len(marks) > 2 and marks[1][0] <= (self._first_step + step) / 2:
+            marks.popleft()
+        return (now - marks[0][1]) / (step - marks[0][0]) if step > marks[0][0] else None
+
+    def teardown(self, *_: Any, **__: Any) -> None:
+        if self.bar:
+            self.bar.stop()
+
+    on_exception = teardown

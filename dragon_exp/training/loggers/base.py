@@ -1,0 +1,77 @@
+"""What a run asks of a logger, and the callback that hands it each step."""
+
+import time
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.loggers import Logger
+
+from dragon_exp.config.schema import Config
+from dragon_exp.lightning_internals import set_logged_step
+from dragon_exp.runs.folder import RunFolder
+from dragon_exp.runs.media import Media
+from dragon_exp.runs.rows import Row
+from dragon_exp.training.callbacks.base import Order, StepCallback
+from dragon_exp.training.callbacks.metrics_file import plain_row
+
+_LONGEST_WAIT_SECONDS = 0.2
+
+
+class RunLogger(Logger):
+    """A Lightning logger on rank 0 that gets each step once, however often the run is resumed."""
+
+    current_step: Callable[[], int]
+
+    @abstractmethod
+    def open(self) -> None:
+        """Start, and log the rows of metrics.jsonl that earlier launches did not."""
+
+    @abstractmethod
+    def log_step(
+        self,
+        step: int,
+        row: Mapping[str, Any],
+        samples: Sequence[Row],
+        media: Mapping[str, Media] | None = None,
+    ) -> None: ...
+
+    @abstractmethod
+    def flush(self) -> None:
+        """Send the steps that are complete. It is called when the host has time to spare."""
+
+    @abstractmethod
+    def close(self, summary: Mapping[str, Any]) -> None: ...
+
+
+def build_logger(config: Config, folder: RunFolder) -> RunLogger | None:
+    return config.logger.load()(config, folder) if config.logger.implementation else None
+
+
+class LogSteps(StepCallback):
+    order = Order.LOG
+
+    def __init__(self, logger: RunLogger) -> None:
+        self.logger = logger
+        self._logged_at = 0.0
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        self.logger.current_step = lambda: self.module.step
+        set_logged_step(trainer, self.module.step)
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        # Before a row the host is about to wait for the device, so it has time.
+        if self.module.writes_row or time.monotonic() > self._logged_at + _LONGEST_WAIT_SECONDS:
+            self.logger.flush()
+
+    def on_validation_start(self, *_: Any) -> None:
+        self.logger.flush()
+
+    def on_step_end(self) -> None:
+        module, samples = self.module, self.module.samples
+        if module.writes_row or samples or module.media:
+            row = plain_row(module) if module.writes_row else {}
+            self.logger.log_step(module.step, row, samples, module.media)
+            self._logged_at = time.monotonic()
