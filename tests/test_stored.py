@@ -13,7 +13,7 @@ import pytest
 from dragon_exp.cli import main
 from dragon_exp.runs.rows import read_rows
 from tests.support import ROOT, Run
-from tests.sweeping import next_commands
+from tests.sweep.support import next_commands
 
 STORED = ROOT / "tests" / "stored"
 RUNS = sorted(file.parent.relative_to(STORED) for file in STORED.glob("*/*/config.yaml"))

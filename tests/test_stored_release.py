@@ -12,7 +12,7 @@ import pytest
 import dragon_exp
 from dragon_exp.cli import main
 from tests.support import ROOT, Run
-from tests.sweeping import jobs_in, launches, statuses
+from tests.sweep.support import jobs_in, launches, statuses
 
 STORED = ROOT / "tests" / "stored" / "0a8e807"
 WRITTEN_AT = "/tmp/example"

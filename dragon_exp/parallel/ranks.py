@@ -106,7 +106,7 @@ def _set_timeout(minutes: float | None) -> None:
     """Give every group this timeout, or torch's own.
 
     A subgroup does not inherit the world's timeout, and DeepSpeed makes its groups with none. So
-    this sets torch's defaults, which are not public. tests/workflows/test_clusters.py fails if
+    this sets torch's defaults, which are not public. tests/launch/test_clusters.py fails if
     they move.
     """
     c10d: Any = distributed_c10d

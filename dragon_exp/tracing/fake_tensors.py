@@ -2,7 +2,7 @@
 
 A torch without CUDA cannot fake CUDA tensors, since autograd asks the driver for streams. So the
 device is the fake `cpu:0`, the host is plain `cpu`, and what CUDA does otherwise is put in by hand.
-This file and `tracker` hold the private API that planning needs; tests/runtime/test_ledger.py fails
+This file and `tracker` hold the private API that planning needs; tests/tracing/test_memory_tracker.py fails
 when it moves.
 """
 

@@ -64,6 +64,8 @@ def test_bad_flags(shared_lab, capsys, flags, message):
 
 
 def test_a_model_that_cannot_read_so_far_says_so(lab, capsys):
-    run = lab.train(*SMALL, "model=custom", "model._target_=tests.tasks.own_stream.FixedLength")
+    run = lab.train(
+        *SMALL, "model=custom", "model._target_=tests.tasks.stream.own_stream.FixedLength"
+    )
     flags = ["--by-position", "--windows", 2, "--trust-code"]
     assert "cannot read 32 tokens at once" in evaluate(capsys, run, *flags, code=2).err

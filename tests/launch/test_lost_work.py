@@ -21,7 +21,7 @@ from dragon_exp.runs.checkpoints import Checkpoint, without_carried
 from dragon_exp.tasks.distill.feature_cache import FeatureCache
 from tests.own_code import fault
 from tests.support import ROOT, Run, assert_identical
-from tests.sweeping import launches
+from tests.sweep.support import launches
 
 
 def copy_of(run, lab):

@@ -11,7 +11,7 @@ from dragon_exp.config.compose import SWEEPS
 from dragon_exp.sweep.bundle_file import read_bundle
 from tests.own_code import fault
 from tests.support import assert_identical
-from tests.sweeping import jobs_in, launches, next_commands, statuses
+from tests.sweep.support import jobs_in, launches, next_commands, statuses
 
 READY = "pretrain_finetune"
 SHORT = "trainer.max_steps=4"

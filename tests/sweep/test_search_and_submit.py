@@ -13,7 +13,7 @@ from dragon_exp.cli import main
 from dragon_exp.runs.folder import RunFolder
 from tests.own_code import fault
 from tests.support import assert_identical
-from tests.sweeping import jobs_in, launches, statuses, sweep
+from tests.sweep.support import jobs_in, launches, statuses, sweep
 
 
 def test_a_search_follows_optuna_past_a_diverged_trial_and_repeats_nothing(lab):

@@ -19,10 +19,10 @@ from dragon_exp.config.compose import SWEEPS
 from dragon_exp.config.sections import RunConfig
 from dragon_exp.runs.folder import RunFolder
 from dragon_exp.sweep.local import share_gpus
-from tests.callbacks.test_wandb import assert_copy, histories, leet, records
 from tests.own_code import fault
 from tests.support import Run, assert_identical, assert_same_result, wait_until
-from tests.sweeping import jobs_in, launches, next_commands, statuses, sweep
+from tests.sweep.support import jobs_in, launches, next_commands, statuses, sweep
+from tests.training.loggers.test_wandb import assert_copy, histories, leet, records
 
 pytest_plugins = ["tests.installed"]
 

@@ -42,7 +42,7 @@ def chosen(run):
 
 def own(name, **keys):
     keys = (f"+model.{key}={value}" for key, value in keys.items())
-    return ["model=custom", f"model._target_=tests.memory_code.{name}", *keys]
+    return ["model=custom", f"model._target_=tests.training.memory_code.{name}", *keys]
 
 
 @pytest.mark.parametrize(
@@ -219,7 +219,7 @@ def test_offload_copies_activations_with_their_strides_and_leaves_weights():
 
 
 def seeded(style):
-    return Custom(_target_="tests.memory_code.Seeded", arguments={"style": style})
+    return Custom(_target_="tests.training.memory_code.Seeded", arguments={"style": style})
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.distill.support import Studio, write_images, write_teacher
+from tests.tasks.distill.support import Studio, write_images, write_teacher
 
 
 @pytest.fixture(scope="session")

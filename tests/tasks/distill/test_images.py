@@ -17,7 +17,7 @@ from dragon_exp.tasks.distill.config import DistillConfig, ImagesConfig
 from dragon_exp.tasks.distill.dataset import ImageDataset
 from dragon_exp.tasks.distill.images import cut, find_pictures, read_picture
 from dragon_exp.tasks.distill.teacher import Teacher
-from tests.distill.support import blobs, write_images, write_teacher
+from tests.tasks.distill.support import blobs, write_images, write_teacher
 
 COLOUR = blobs(0)
 GREY = COLOUR.convert("L")

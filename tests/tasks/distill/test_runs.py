@@ -16,11 +16,11 @@ from dragon_exp import UsageError
 from dragon_exp.cli import main
 from dragon_exp.tasks.distill.drawing import GAP, HEADER, TILE, colours
 from dragon_exp.tasks.distill.teacher import Teacher
-from tests.distill.support import write_images, write_teacher
 from tests.support import FREEZING, Run, assert_identical, assert_same_result
+from tests.tasks.distill.support import write_images, write_teacher
 
 EXPERIMENT = ("optimizer=muon", "callbacks=artifacts", "callbacks.artifacts.images=2", *FREEZING)
-OWN = ("model=custom", "model._target_=tests.distill.support.Flat")
+OWN = ("model=custom", "model._target_=tests.tasks.distill.support.Flat")
 
 
 @pytest.fixture

@@ -14,11 +14,11 @@ from dragon_exp.data.build import build_dataset
 from dragon_exp.launch.check_config import check_config
 from dragon_exp.models.build import build_model
 from dragon_exp.runs.rows import read_rows
-from tests.callbacks.test_wandb import assert_copy, histories
 from tests.parallel.nodes import train_on_nodes
 from tests.support import FREEZING, TINY, Lab, Run, assert_identical, merged, needs_gpu
+from tests.training.loggers.test_wandb import assert_copy, histories
 
-OWN = "tests.own_rewards"
+OWN = "tests.tasks.gdpo.own_rewards"
 # Groups of 3 span ranks and micro-batches. Prompts and answers differ in length, a batch of
 # answers outlives a checkpoint, and both the ratio's clip and the gradient's bind.
 GDPO = [

@@ -9,8 +9,8 @@ from dragon_exp import UsageError
 from dragon_exp.data.build import build_dataset
 from dragon_exp.launch.check_config import check_config
 from dragon_exp.tasks.lm import neurons
-from tests.callbacks.test_wandb import records
 from tests.support import needs_gpu
+from tests.training.loggers.test_wandb import records
 
 NEURONS = "callbacks=neurons"
 QUIET = ["callbacks.neurons.every=4", "trainer.val_every=0"]

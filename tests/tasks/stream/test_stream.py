@@ -30,7 +30,7 @@ from tests.support import assert_identical, assert_same_result, needs_gpu
 STREAM = ("task=lm_stream", "task.stretch=5", "model.n_layer=2", "model.decay=learned")
 CHUNKED = (*STREAM, "task.chunk=8")
 SHARDED, ASYNC = "checkpoint.format=sharded", "checkpoint.async_write=true"
-OWN = ["model=custom", "model._target_=tests.tasks.own_stream.Shifts"]
+OWN = ["model=custom", "model._target_=tests.tasks.stream.own_stream.Shifts"]
 CUDA, FP32 = "trainer.accelerator=cuda", "trainer.precision=fp32"
 
 every_decay = pytest.mark.parametrize("decay", ["none", "alibi", "learned"])
@@ -220,7 +220,7 @@ def test_a_run_moves_through_the_layouts(lab, shared_lab):
 
 
 def test_no_checkpoint_is_sealed_when_one_rank_cannot_write_its_state(lab):
-    block = "callbacks.block._target_=tests.tasks.own_stream.BlockSecondRank"
+    block = "callbacks.block._target_=tests.tasks.stream.own_stream.BlockSecondRank"
     with pytest.raises(RunError, match=r"Cannot write the checkpoint .*step-00000002"):
         lab.train(*STREAM, "parallel=ddp", "checkpoint.every=1", block)
     assert [path.name for path in (lab.folder / "run").glob("*/*step-*")] == ["step-00000001"]
@@ -228,7 +228,7 @@ def test_no_checkpoint_is_sealed_when_one_rank_cannot_write_its_state(lab):
 
 def test_a_step_that_overflows_in_fp16_reads_the_same_state_again(lab):
     half = [*CHUNKED, "trainer.precision=fp16", "trainer.max_steps=4"]
-    run = lab.train(*half, "callbacks.spike._target_=tests.tasks.own_stream.Overflow")
+    run = lab.train(*half, "callbacks.spike._target_=tests.tasks.stream.own_stream.Overflow")
     assert run.series("own/scale")[4] < 2**16
     expected = lab.train(*half, name="calm").series("train/loss")
     assert run.series("train/loss") == pytest.approx(expected, rel=2e-4)

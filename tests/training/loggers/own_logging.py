@@ -13,7 +13,7 @@ from tests.support import wait_until
 
 
 def own(name):
-    return f"callbacks.{name.lower()}._target_=tests.callbacks.own_logging.{name}"
+    return f"callbacks.{name.lower()}._target_=tests.training.loggers.own_logging.{name}"
 
 
 class Pause(Callback):

@@ -2,8 +2,8 @@ import pytest
 from tensorboard.backend.event_processing import event_accumulator, plugin_event_accumulator
 
 from dragon_exp import RunError
-from tests.callbacks.own_logging import own
 from tests.own_code import fault
+from tests.training.loggers.own_logging import own
 
 BOARD = ["logger=tensorboard", "model.n_layer=1", "checkpoint.every=4", own("Writer")]
 

@@ -18,11 +18,11 @@ from dragon_exp import RunError, UsageError
 from dragon_exp.cli import main
 from dragon_exp.config.schema import Config
 from dragon_exp.training.loggers import config as names
-from tests.callbacks.own_logging import at_step, own
-from tests.callbacks.wandb_server import KEY, Server, ServerRun
 from tests.own_code import fault
 from tests.support import ROOT, Run, assert_same_result, wait_until
-from tests.sweeping import jobs_in
+from tests.sweep.support import jobs_in
+from tests.training.loggers.own_logging import at_step, own
+from tests.training.loggers.wandb_server import KEY, Server, ServerRun
 
 WANDB = ["logger=wandb", "model.n_layer=1"]
 SAMPLES = ["callbacks=default", "callbacks.samples.tokens=3"]
