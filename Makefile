@@ -1,11 +1,12 @@
-# `make run` and `make test` create .venv and install into it first. ARGS is passed on:
+# `make run` installs the package into .venv first. `make test` and `make install` add the extras.
+# ARGS is passed on:
 #   make run ARGS="parallel=fsdp"
 PYTHON ?= python3
 BIN := .venv/bin
 
 .PHONY: run test test-all lint install
 
-run: install
+run: .venv/runnable
 	$(BIN)/python -m dragon_exp $(ARGS)
 
 test: install
@@ -22,9 +23,16 @@ lint: install
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml constraints.txt
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed. Try: make PYTHON=python3.12")'
+.venv/runnable: pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing into .venv. This takes a few minutes, once."
-	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[dev]"
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e .
 	touch $@
+
+.venv/installed: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing into .venv, with the extras and the test tools. This takes a few minutes, once."
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[dev]"
+	touch .venv/runnable $@
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed. Try: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
