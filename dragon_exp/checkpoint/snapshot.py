@@ -56,7 +56,7 @@ def take_snapshot(strategy: Strategy, sharded: bool) -> tuple[dict[str, Tensor],
             mine[key] = host_copy(tensor)
     if not sharded:
         mine = _on_rank_zero(strategy, mine)
-    return mine, not ranks.most([not finite])[0]
+    return mine, not ranks.all_max([not finite])[0]
 
 
 def gather_weights(strategy: Strategy) -> dict[str, Tensor]:

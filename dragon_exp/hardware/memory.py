@@ -71,7 +71,7 @@ def is_out_of_memory(error: BaseException) -> bool:
     return is_said or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
-class Meter:
+class MemoryMeter:
     """The memory that work takes, with what earlier work under this meter has left, in MiB."""
 
     def __init__(self, device: torch.device) -> None:

@@ -43,7 +43,7 @@ class Strategy(ParallelStrategy):
         )
         self.config, self.layout, self.ranks = config, layout, ranks
         self.data_rank, self.tensor_rank, self.stage = layout.coordinates(ranks.rank)
-        self.stream = (self.data_rank, self.stage)
+        self.rng_stream = (self.data_rank, self.stage)
         self.offloaded = offloaded(config)
         # Ranks that work on the same rows must report them once.
         self.reports = self.tensor_rank == 0 and self.stage == layout.stages - 1
@@ -282,7 +282,7 @@ class Strategy(ParallelStrategy):
         return self.ranks.world
 
     def barrier(self, name: str | None = None) -> None:
-        self.ranks.most([0])
+        self.ranks.all_max([0])
 
     def broadcast(self, obj: T, src: int = 0) -> T:
         return self.ranks.broadcast(obj, src)

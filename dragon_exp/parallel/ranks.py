@@ -74,7 +74,7 @@ class Ranks:
         if self.world > 1:
             dist.all_reduce(torch.zeros(1), group=self.patient)
 
-    def most(self, values: Sequence[int]) -> list[int]:
+    def all_max(self, values: Sequence[int]) -> list[int]:
         """Each value's maximum over the ranks."""
         if self.world == 1:
             return list(values)

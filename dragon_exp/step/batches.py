@@ -52,7 +52,7 @@ class Batches:
             yield ValidationBatch(MicroBatch(data), start, bool(rows))
 
 
-def prepared(task: Task, step: int, batches: Sequence[MicroBatch], host: Host) -> list[MicroBatch]:
+def passes_of(task: Task, step: int, batches: Sequence[MicroBatch], host: Host) -> list[MicroBatch]:
     """A step's passes. Those made of one micro-batch share its dropout keys."""
     if not isinstance(task, Preparing):
         return list(batches)

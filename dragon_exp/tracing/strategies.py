@@ -18,7 +18,7 @@ from dragon_exp.parallel.config import ZeroConfig
 from dragon_exp.parallel.ddp import DdpStrategy
 from dragon_exp.parallel.deepspeed.zero import bucket_size
 from dragon_exp.parallel.pipeline.base import PipelineStrategy
-from dragon_exp.parallel.pipeline.timeline import order_of
+from dragon_exp.parallel.pipeline.timeline import stage_order
 from dragon_exp.parallel.ranks import Ranks
 from dragon_exp.step.gradients import MicroBatch
 from dragon_exp.tracing.fake_tensors import DEVICE, on_real_tensors
@@ -136,7 +136,7 @@ class Stage(PipelineStrategy):
 
     def run_schedule(self, scale: float) -> None:
         outputs: dict[tuple[int, int], Tensor] = {}
-        for backward, span, micro_batch in order_of(self.layout, self.stage, self.micro_batches):
+        for backward, span, micro_batch in stage_order(self.layout, self.stage, self.micro_batches):
             is_last = span == len(self.spans) - 1
             if backward:
                 outputs.pop((span, micro_batch)).backward(None if is_last else self._message(span))

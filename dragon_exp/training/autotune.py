@@ -23,7 +23,7 @@ from dragon_exp.errors import RunError
 from dragon_exp.hardware.devices import to_device
 from dragon_exp.hardware.memory import (
     MIB,
-    Meter,
+    MemoryMeter,
     is_out_of_memory,
     limited,
     memory_usage,
@@ -37,7 +37,7 @@ from dragon_exp.parallel.ranks import Ranks
 from dragon_exp.runs.console import log
 from dragon_exp.runs.files import write_json
 from dragon_exp.runs.job import Job
-from dragon_exp.step.batches import Batches, prepared
+from dragon_exp.step.batches import Batches, passes_of
 from dragon_exp.step.capture import StepProgram
 from dragon_exp.step.contracts import Committing, Preparing
 from dragon_exp.step.gradients import MicroBatch, StepResult
@@ -180,7 +180,7 @@ class _Prober:
             ranks,
             captures,
         )
-        self.meter, self.probes = Meter(ranks.device), list[Probe]()
+        self.meter, self.probes = MemoryMeter(ranks.device), list[Probe]()
         self.is_alone = not job.config.parallel.shards_weights  # no pass waits for another rank
         self.room = -self._most(-_room(job.layout, ranks.device))
         budget = self.config.memory.budget_mb or math.inf
@@ -258,7 +258,7 @@ class _Prober:
 
         for step in range(2):
             apply_settings(strategy.optimizer, self.config, step)
-            passes = prepared(task, step, to_device(batches.training(step), device), strategy)
+            passes = passes_of(task, step, to_device(batches.training(step), device), strategy)
             if self.captures and program is None:
                 model = strategy.objective.model
                 program = StepProgram(model, strategy.optimizer, take_step, passes)

@@ -18,7 +18,7 @@ from dragon_exp.runs.job import Job
 from dragon_exp.runs.media import Media
 from dragon_exp.runs.rows import Row
 from dragon_exp.seeds import derive_seed, seed_generators
-from dragon_exp.step.batches import Batches, Loader, ValidationBatch, prepared, validation_metrics
+from dragon_exp.step.batches import Batches, Loader, ValidationBatch, passes_of, validation_metrics
 from dragon_exp.step.capture import StepProgram
 from dragon_exp.step.contracts import Host, Preparing
 from dragon_exp.step.gradients import (
@@ -38,7 +38,7 @@ class ModuleEngine(Engine, Host, Protocol):
     """What the module needs from its strategy, beyond the step."""
 
     optimizer: torch.optim.Optimizer
-    stream: tuple[int, int]  # ranks with the same one draw the same random numbers
+    rng_stream: tuple[int, int]  # ranks with the same one draw the same random numbers
 
     def evaluate(self, batch: MicroBatch) -> Sums | None:
         """A forward pass. Of the ranks that share a batch, one returns its sums."""
@@ -129,9 +129,9 @@ class Experiment(LightningModule):
 
     def training_step(self, batches: Sequence[MicroBatch]) -> Tensor:
         apply_settings(self.engine.optimizer, self.config, self.step)
-        seed_generators(derive_seed("step", self.config.seed, self.step, self.engine.stream))
+        seed_generators(derive_seed("step", self.config.seed, self.step, self.engine.rng_stream))
         if self._prepares:
-            batches = prepared(self.objective.task, self.step, batches, self.engine)
+            batches = passes_of(self.objective.task, self.step, batches, self.engine)
         if self.captures and self.program is None:
             self.program = StepProgram(self.model, self.engine.optimizer, self._take_step, batches)
         if self.program:

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from torch.distributed.pipelining._schedule_visualizer import get_schedule_ops
 
 from dragon_exp.config.layout import Layout
-from dragon_exp.parallel.pipeline.timeline import bubble, order_of, timeline
+from dragon_exp.parallel.pipeline.timeline import bubble, stage_order, timeline
 
 
 def layout(name, stages, virtual=1):
@@ -22,7 +22,7 @@ def layout(name, stages, virtual=1):
 def test_the_order_is_torchs(name, theirs, virtual):
     for stage, actions in enumerate(get_schedule_ops(theirs, 3, 6, virtual)):
         passes = [each for each in actions if each and each.computation_type.value in ("F", "B")]
-        ours = order_of(layout(name, 3, virtual), stage, 6)
+        ours = stage_order(layout(name, 3, virtual), stage, 6)
         assert [a[:2] for a in ours] == [
             (a.computation_type.value == "B", a.stage_index) for a in passes
         ]

@@ -12,7 +12,7 @@ import dragon_exp
 from dragon_exp import RunError, UsageError
 from dragon_exp.config.custom import Custom
 from dragon_exp.hardware.devices import this_machine
-from dragon_exp.hardware.memory import Meter
+from dragon_exp.hardware.memory import MemoryMeter
 from dragon_exp.launch.check_config import check_config
 from dragon_exp.launch.local_ranks import fit_on_ranks
 from dragon_exp.launch.open_run import open_run
@@ -64,7 +64,7 @@ def test_the_search_finds_the_largest_size_that_fits(share, most):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_the_meter_counts_what_is_kept_and_what_passes(device):
-    meter = Meter(torch.device(device))
+    meter = MemoryMeter(torch.device(device))
     with meter.measuring():
         pass
     before = meter.held

@@ -21,8 +21,8 @@ from dragon_exp.data.reading.sources import (
     NOTES,
     cache_folder,
     content_hash,
+    disk_cached,
     find_files,
-    remembered,
     sha256,
 )
 from dragon_exp.data.reading.tokenizers import Tokenizer
@@ -149,7 +149,7 @@ def _once_if_large(folder: Path, cache: Path, digest: Callable[[], str]) -> str:
         return digest()
     mapped = (_map(file, "u1") for file in files)
     sample = b"".join(each[:: len(each) // _SAMPLED + 1].tobytes() for each in mapped)
-    return remembered(f"digest {sample.hex()}", files, cache, digest)
+    return disk_cached(f"digest {sample.hex()}", files, cache, digest)
 
 
 def _key(contents: Any, config: TextConfig, tokenizer: Tokenizer) -> str:

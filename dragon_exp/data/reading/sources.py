@@ -22,7 +22,7 @@ from dragon_exp.runs.console import log
 from dragon_exp.runs.files import read_json, replacing, write_json
 
 T = TypeVar("T")
-NOTES = "notes"  # the cache's folder for what is `remembered`
+NOTES = "notes"  # the cache's folder for what is `disk_cached`
 LARGE = 2**26  # bytes, from which a file's hash is worth remembering
 
 
@@ -82,12 +82,12 @@ def content_hash(file: Path, cache: Path) -> str:
     try:
         if file.stat().st_size < LARGE:
             return sha256(file)
-        return remembered("sha256", [file], cache, lambda: sha256(file))
+        return disk_cached("sha256", [file], cache, lambda: sha256(file))
     except OSError as error:
         raise UsageError(f"Cannot read {file}: {error.strerror}.") from None
 
 
-def remembered(question: str, files: Sequence[Path], cache: Path, answer: Callable[[], T]) -> T:
+def disk_cached(question: str, files: Sequence[Path], cache: Path, answer: Callable[[], T]) -> T:
     """An answer about some files, as JSON. Later ranks and launches reuse it, until one changes."""
     stats = [(str(file.resolve()), file.stat()) for file in files]
     identity = [question, *((name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats)]

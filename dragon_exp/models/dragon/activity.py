@@ -7,7 +7,7 @@ from dragon_exp.models.contracts import State
 from dragon_exp.models.dragon.model import Dragon
 
 
-def empty_tally(model: Dragon, device: torch.device, dtype: torch.dtype) -> Tensor:
+def empty_activity(model: Dragon, device: torch.device, dtype: torch.dtype) -> Tensor:
     """[3, L, H, n]: for each neuron, its tokens with x > 0 and with g > 0, and its |ρ|² at the end.
 
     Each is a sum, so ranks that hold other rows or other neurons add their tallies up.

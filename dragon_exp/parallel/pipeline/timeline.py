@@ -18,7 +18,7 @@ class Slot(NamedTuple):
     action: Action
 
 
-def order_of(layout: Layout, stage: int, micro_batches: int) -> list[Action]:
+def stage_order(layout: Layout, stage: int, micro_batches: int) -> list[Action]:
     """Some forward passes, then one of each kind in turn, then the backward passes left."""
     stages, virtual = layout.stages, layout.virtual
     total, later = micro_batches * virtual, stages - 1 - stage
@@ -44,7 +44,7 @@ def order_of(layout: Layout, stage: int, micro_batches: int) -> list[Action]:
 
 def timeline(layout: Layout, layers: Sequence[int], micro_batches: int) -> list[list[Slot]]:
     """Each stage's slots, for spans of so many layers. Messages take no time."""
-    orders = [order_of(layout, stage, micro_batches) for stage in range(layout.stages)]
+    orders = [stage_order(layout, stage, micro_batches) for stage in range(layout.stages)]
     rows: list[list[Slot]] = [[] for _ in orders]
     ends: dict[Action, int] = {}
     while any(len(row) < len(order) for row, order in zip(rows, orders, strict=True)):

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dragon_exp.data.reading.sources import find_files, remembered, sha256
+from dragon_exp.data.reading.sources import disk_cached, find_files, sha256
 from dragon_exp.errors import UsageError
 from dragon_exp.runs.console import log
 from dragon_exp.tasks.distill.config import require_extra
@@ -53,7 +53,7 @@ def find_pictures(pattern: str | None, key: str, cache: Path) -> dict[str, Path]
             log.info(f"Not named as images, so left out: {others[0]} ({len(others):,} in all)")
         return _check(pictures)
 
-    digests = remembered("images", pictures, cache, check)
+    digests = disk_cached("images", pictures, cache, check)
     return dict(sorted(zip(digests, pictures, strict=True)))
 
 

@@ -10,7 +10,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from dragon_exp.data.reading.sources import content_hash, remembered
+from dragon_exp.data.reading.sources import content_hash, disk_cached
 from dragon_exp.errors import UsageError, suggest
 from dragon_exp.tasks.distill.config import TEACHERS, local_teacher, require_extra
 
@@ -52,7 +52,7 @@ class Teacher(nn.Module):
 
     def check(self, cache: Path) -> None:
         """Refuse weights that do not load. Only the first launch with them takes the time."""
-        remembered(
+        disk_cached(
             f"loads as {self.architecture}", self._weights, cache, lambda: bool(self._load())
         )
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from dragon_exp.hardware.devices import widest_float
 from dragon_exp.models.contracts import State
-from dragon_exp.models.dragon.activity import add_activity, empty_tally
+from dragon_exp.models.dragon.activity import add_activity, empty_activity
 from dragon_exp.models.dragon.config import DragonConfig
 from dragon_exp.models.dragon.model import Dragon
 from dragon_exp.runs.media import Histogram
@@ -38,7 +38,7 @@ class Neurons(StepCallback):
         if not module.writes_row or (every and module.step % every and not is_last):
             return
         device = strategy.root_device
-        tally = empty_tally(cast(Dragon, module.model), device, widest_float(device))
+        tally = empty_activity(cast(Dragon, module.model), device, widest_float(device))
         # A pipeline's first stage holds every weight but the head, since the layers share theirs.
         count = 0
         if strategy.stage == 0:

@@ -45,7 +45,7 @@ class Checkpoints(StepCallback):
         if self._writing and self._writing.done():
             self.wait()
         is_old = time.monotonic() - self._saved_at >= 60 * (config.every_minutes or math.inf)
-        is_old = bool(self.strategy.ranks.most([int(is_old)])[0])
+        is_old = bool(self.strategy.ranks.all_max([int(is_old)])[0])
         on_grid = config.every and module.step % config.every == 0
         loss = module.row.get("val/loss") if module.step else None
         is_best = loss is not None and sum(old <= loss for old in self.best) < config.keep_best

@@ -52,7 +52,7 @@ class LoopControl(StepCallback):
         # However short the limit, a launch takes a step: a chain of jobs must make progress.
         is_late = time.time() >= self.deadline and self.module.step > self.first_step
         votes = [self.signals.received, is_late, trainer.should_stop]
-        received, late, asked = self.strategy.ranks.most([int(vote) for vote in votes])
+        received, late, asked = self.strategy.ranks.all_max([int(vote) for vote in votes])
         self.asked |= bool(asked)
         if self.module.stop is None and (received or late):
             reason = signal.Signals(received).name if received else "max_time"
