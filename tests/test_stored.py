@@ -2,7 +2,7 @@
 
 Each folder has a run stopped at step 4 of 8, its data, its export, and the rows of the same run
 uninterrupted. `0.1` also has the run in the sharded format. `0.1-stream` has carried state and a
-packed export, and `0.1-gdpo` a tokenizer and a batch of rollouts that is partly trained on.
+packed export.
 """
 
 import shutil
@@ -28,7 +28,8 @@ def run(request, tmp_path, monkeypatch):
 
 
 def data():
-    return next(name for name in ("text.txt", "sums.jsonl") if Path(name).exists())
+    [file] = (each for each in Path().glob("*.*") if each.stem not in ("export", "uninterrupted"))
+    return file.name
 
 
 def uninterrupted(key):

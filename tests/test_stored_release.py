@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pytest
 
-import dragon_exp
 from dragon_exp.cli import main
 from tests.support import ROOT, Run
 from tests.sweep.support import jobs_in, launches, statuses
@@ -26,10 +25,10 @@ def copy(tmp_path, monkeypatch):
         file.write_text(file.read_text().replace(WRITTEN_AT, Path.cwd().as_posix()))
 
 
-def assert_continued(name):
+def assert_continued(name, stored=STORED):
     run, whole = Run(f"outputs/{name}"), Run(f"whole/{name}")
     assert "Continuing from step 4" in (run.path / "train.log").read_text()
-    assert run.rows[:5] == Run(STORED / "outputs" / name).rows
+    assert run.rows[:5] == Run(stored / "outputs" / name).rows
     assert_as_released(run, whole)
     return run
 
@@ -96,18 +95,14 @@ def test_a_packed_export_gives_the_released_loss_and_text(command):
     assert command("generate", "packed.safetensors", *greedy)["text"] == text["text"]
 
 
-def test_a_distilled_run_continues_and_its_export_has_its_weights():
-    exported = dragon_exp.load("distill.safetensors").model.state_dict()
-    stored = Run("outputs/distill").tensors()
-    assert exported.keys() == stored.keys() and all(stored[k].equal(exported[k]) for k in stored)
-    assert main(["-cn", "distill", "run.name=distill"]) == 0
-    assert_continued("distill")
-
-
-def test_all_of_them_are_compared(command):
+def assert_all_compared(command, count):
     runs = {run["name"]: run for run in command("compare", "outputs")["runs"]}
-    assert len(runs) == 9
+    assert len(runs) == count
     for name, run in runs.items():
         summary = json.loads(Path("outputs", name, "summary.json").read_text())
         assert (run["status"], run["problem"]) == (summary["status"], None)
         assert run["final_loss"] == summary["last"]["val/loss"]
+
+
+def test_all_of_them_are_compared(command):
+    assert_all_compared(command, 8)

@@ -34,7 +34,7 @@ CASES = {
     "data=short.txt": "write data.path=short.txt",
     "mine.yaml": "write -cn mine.yaml",
     "-cn list.yaml": "list.yaml is a list",
-    "-m -cn sudoku": "is a bundle. .* dragon_exp bundle .*sudoku.yaml",
+    "-m -cn pretrain_finetune": "is a bundle. .* dragon_exp bundle .*pretrain_finetune.yaml",
     "-m -cn wandb_agent": "wandb sweep .*wandb_agent.yaml",
     "groups.embed.freeze_untill=3": r"Did you mean groups.embed.freeze_until\?",
     "trainer.max_steps=many": "trainer.max_steps must be a whole number, not 'many'",

@@ -18,7 +18,6 @@ from tests.support import ROOT, assert_identical
 KEYS = ["data.path", "data.val_path", "data.cache_dir", "data.tokenizer", "run.init_from"]
 PLACES = [
     *(f"{key}={{path}}" for key in (*KEYS, "run.root", "run.dir", "data.dataset")),
-    "task=distill task.teacher={path}",
     "prepare data.path={path}",
     "plan data.path={path}",
     "-m seed=0,1 run.root={path}",

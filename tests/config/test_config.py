@@ -18,15 +18,14 @@ from dragon_exp.launch.check_config import check_config
 from dragon_exp.launch.compose_config import compose_config
 from dragon_exp.models.build import meta_model
 from dragon_exp.sweep.bundle_file import read_bundle
+from tests.support import ROOT
 
 CHOICES = [f"{g}={c}" for g, choices in group_choices().items() for c in choices if c != "custom"]
+# The overrides that a task's choices cannot be composed without.
 NEEDS = {
-    **{
-        each: ["task=distill"]
-        for each in ("model=dragon_vision", "data=images", "callbacks=artifacts")
-    },
-    "task=gdpo": ["data=sudoku"],
-    "data=prompts": ["data.path=prompts.jsonl"],
+    choice: overrides
+    for file in ROOT.glob("tests/tasks/*/needs.yaml")
+    for choice, overrides in yaml.safe_load(file.read_text()).items()
 }
 
 
@@ -68,12 +67,6 @@ def test_the_studys_pairs_match_in_parameters_and_tokens():
         assert (dragon.data, dragon.trainer) == (gpt.data, gpt.trainer)
         for each in (dragon, gpt):
             assert sum(p.numel() for p in meta_model(each.model, 256).parameters()) == parameters
-
-
-def test_gdpo_starts_from_a_fine_tuning_rate_with_any_optimizer():
-    gdpo = ["task=gdpo", "data=sudoku"]
-    assert config(*gdpo).optimizer.lr == config(*gdpo, "optimizer=muon").optimizer.lr == 1e-4
-    assert config(*gdpo, "optimizer.lr=0.5").optimizer.lr == 0.5
 
 
 @pytest.mark.parametrize(

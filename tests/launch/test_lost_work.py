@@ -18,7 +18,6 @@ from dragon_exp.data.config import TextConfig
 from dragon_exp.data.reading import corpus
 from dragon_exp.data.reading.tokenizers import ByteTokenizer, restore_tokenizer
 from dragon_exp.runs.checkpoints import Checkpoint, without_carried
-from dragon_exp.tasks.distill.feature_cache import FeatureCache
 from tests.own_code import fault
 from tests.support import ROOT, Run, assert_identical
 from tests.sweep.support import launches
@@ -149,14 +148,6 @@ def test_a_large_cache_is_read_only_after_a_change(tmp_path, monkeypatch):
         os.utime(file, ns=(stat.st_atime_ns, stat.st_mtime_ns))
     again = read()
     assert not again.was_cached and again.tokens.tobytes() == text.read_bytes()
-
-
-def test_zeroed_features_are_computed_again(tmp_path):
-    cache, features = FeatureCache(tmp_path, (2, 3)), torch.arange(6.0).view(1, 2, 3)
-    cache.get(["crop"], lambda _: features)
-    assert cache.get(["crop"], None).equal(features)
-    (tmp_path / "crop").write_bytes(bytes((tmp_path / "crop").stat().st_size))
-    assert cache.get(["crop"], lambda _: features).equal(features)
 
 
 def test_the_api_leaves_the_callers_generators_alone(lab):

@@ -18,8 +18,7 @@ from dragon_exp.data.reading import corpus
 from dragon_exp.data.reading.downloads import refuse_downloads
 from dragon_exp.data.reading.tokenizers import ByteTokenizer
 from dragon_exp.errors import UsageError
-from dragon_exp.tasks.distill.config import DistillConfig
-from tests.support import ROOT, Run, assert_identical
+from tests.support import Run, assert_identical
 
 WAYS = ["-cp theirs", "-cn theirs/config.yaml", "-cp . -cn theirs/config"]
 COMMANDS = ["", "-m seed=0,1", "plan", "prepare"]
@@ -186,13 +185,15 @@ def test_a_stored_url_is_fetched_only_if_the_reader_names_it(
     assert asked == ["/text.txt"] and not (lab.folder / "theirs").exists()
 
 
-@pytest.mark.parametrize("key", ["data.dataset", "data.tokenizer", "task.teacher"])
+@pytest.mark.parametrize("key", ["data.dataset", "data.tokenizer"])
 def test_a_stored_hub_name_needs_its_readers_word_or_a_cached_copy(key, tmp_path, monkeypatch):
+    config = Config(data=TextConfig(cache_dir=str(tmp_path)))
+    assert_download_needs_consent(config, key, tmp_path, monkeypatch)
+
+
+def assert_download_needs_consent(config, key, tmp_path, monkeypatch):
     """Only the check runs here, and it uses no network."""
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-    config = Config(data=TextConfig(cache_dir=str(tmp_path)))
-    if key == "task.teacher":
-        config.task = DistillConfig()
     section, name = key.split(".")
     setattr(getattr(config, section), name, "someone/thing")
     with pytest.raises(UsageError, match=f"add {key}=someone/thing"):
@@ -226,10 +227,9 @@ def test_eval_takes_the_keys_that_its_errors_advise(lab, shared_lab, refusal, co
         ("model.n_layer=2", "eval cannot change model.n_layer"),
         ("data.tokenizer=x", "eval cannot change"),
         ("data=shakespeare", "eval cannot change"),
-        ("task.ratio_clip=1", "eval cannot change"),
+        ("task.chunk=1", "only to lm_stream"),
         ("data.pth=x", "Did you mean data.path?"),
         ("data.seq_len=0", "at least 1"),
-        ("task.teacher=vits", "only to distill"),
         ("data.path=a --data b", "data.path has no effect beside"),
         ("data.encoding=ascii --encoding ascii", "data.encoding has no effect beside"),
     ],
@@ -242,13 +242,3 @@ def test_a_trusted_config_may_bring_others(theirs, printed):
     Path("theirs/more.yaml").write_text("seed: 777")
     theirs(defaults=["_self_", "more"])
     assert printed("-cp", "theirs", "--trust-code")["seed"] == 777
-
-
-def test_a_students_export_is_evaluated_on_the_readers_images_and_teacher(tmp_path, command):
-    stored = ROOT / "tests" / "stored" / "0a8e807"
-    keys = [f"data.path={stored / 'images'}", f"task.teacher={stored / 'teacher'}"]
-    keys += ["task.features=live", f"data.cache_dir={tmp_path}"]
-    found = command("eval", stored / "distill.safetensors", "--device=cpu", *keys)
-    expected = Run(stored / "outputs" / "distill").series("val/loss")[4]
-    assert found["val/loss"] == pytest.approx(expected, rel=1e-4)
-    assert not (tmp_path / "features").exists()

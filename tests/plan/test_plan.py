@@ -148,11 +148,6 @@ def test_a_step_that_reads_values_gets_a_lower_bound_and_says_so(plan, lab):
     assert report["peak_bytes"] == pytest.approx(16 * 256 * 256, rel=0.01)
 
 
-def test_rollouts_are_planned(plan):
-    report = plan("experiment=sudoku_gdpo", "trainer.accelerator=cuda", "model.n_layer=1")
-    assert report["traced"] and report["memory"][0]["most"]["activations"] > 0
-
-
 def test_the_inventory_is_what_autograd_saves(lab):
     config = check_config(dragon_exp.compose(lab.overrides(*SMALL)))
     dataset, layout = build_dataset(config), resolve_layout(config, Machine())

@@ -1,6 +1,5 @@
 # How this folder was written, in a copy at /tmp/example and with commit 0a8e807 installed. It is a
 # record: running it with later code would defeat the tests.
-# teacher/ and images/ came from write_teacher(width=8) and blobs(seed, 12, 10) in tests/distill.
 set -eu
 dragon() { python -m dragon_exp "$@"; }
 
@@ -12,7 +11,6 @@ for root in whole outputs; do
     trainer.val_every=2 callbacks.early_stopping.patience=4 callbacks.early_stopping.min_delta=10 \
     callbacks.samples.tokens=4 callbacks.neurons.every=2 groups.embed.freeze_until=6
   dragon -cn tiny $at $stop run.name=sharded parallel=fsdp checkpoint.format=sharded optimizer=muon
-  dragon -cn distill $at $stop run.name=distill
   dragon -m -cn tiny $at $stop run.name=sweep trainer.max_steps=4,8
   dragon -m -cn search $at $stop run.name=search
   dragon bundle bundle.yaml $at finetune:$stop
@@ -21,7 +19,6 @@ done
 dragon -cn tiny run.root=. run.name=packed model.quant.encoder=ternary model.quant.encoder_v=binary \
   model.quant.decoder=int4 model.quant.activations=int8
 dragon export packed --out packed.safetensors
-dragon export outputs/distill --out distill.safetensors
 dragon eval packed.safetensors --data text.txt --json > whole/packed-eval.json
 dragon generate packed.safetensors --prompt 'the ' --tokens 16 --temperature 0 --json > whole/packed-generate.json
 

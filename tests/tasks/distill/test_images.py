@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save_file
 from dragon_exp import UsageError
 from dragon_exp.tasks.distill.config import DistillConfig, ImagesConfig
 from dragon_exp.tasks.distill.dataset import ImageDataset
+from dragon_exp.tasks.distill.feature_cache import FeatureCache
 from dragon_exp.tasks.distill.images import cut, find_pictures, read_picture
 from dragon_exp.tasks.distill.teacher import Teacher
 from tests.tasks.distill.support import blobs, write_images, write_teacher
@@ -232,3 +233,11 @@ def test_a_teacher_is_read_from_whole_safetensors_and_runs_no_code(materials, tm
 def test_the_crop_keys_change_the_pixels(dataset, change):
     usual, changed = (dataset(**keys).batch(0, range(8))["pixels"] for keys in ({}, change))
     assert not changed.equal(usual)
+
+
+def test_zeroed_features_are_computed_again(tmp_path):
+    cache, features = FeatureCache(tmp_path, (2, 3)), torch.arange(6.0).view(1, 2, 3)
+    cache.get(["crop"], lambda _: features)
+    assert cache.get(["crop"], None).equal(features)
+    (tmp_path / "crop").write_bytes(bytes((tmp_path / "crop").stat().st_size))
+    assert cache.get(["crop"], lambda _: features).equal(features)
