@@ -2,8 +2,8 @@
 
 A torch without CUDA cannot fake CUDA tensors, since autograd asks the driver for streams. So the
 device is the fake `cpu:0`, the host is plain `cpu`, and what CUDA does otherwise is put in by hand.
-This file and `tracker` hold the private API that planning needs; tests/tracing/test_memory_tracker.py fails
-when it moves.
+This file and memory_tracker.py hold every use of torch's private API that planning needs. The tests
+in tests/tracing/ fail when that API changes.
 """
 
 import copy

@@ -1,6 +1,7 @@
 """The vision student and its loss, against plain loops and worked values."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from dragon_exp.tasks.distill.config import VisionConfig
 from dragon_exp.tasks.distill.task import Distillation
 from tests.support import DEVICES, needs_gpu
 
-TASK = Distillation(None)
+TASK = Distillation(None, SimpleNamespace(teacher=None))
 
 
 def student(dropout=0.0):
