@@ -20,7 +20,7 @@ class Signals:
         self.received = 0
         self._first_at = 0.0
 
-    def note(self, number: int, frame: FrameType | None = None) -> None:
+    def record(self, number: int, frame: FrameType | None = None) -> None:
         if not self.received:
             self.received, self._first_at = number, time.monotonic()
         # One Ctrl-C can arrive twice, from the terminal and from a parent. A later one insists.
@@ -31,7 +31,7 @@ class Signals:
     @contextmanager
     def listening(self) -> Iterator["Signals"]:
         on_main_thread = threading.current_thread() is threading.main_thread()
-        before = {each: signal.signal(each, self.note) for each in STOP_SIGNALS if on_main_thread}
+        before = {each: signal.signal(each, self.record) for each in STOP_SIGNALS if on_main_thread}
         try:
             yield self
         finally:

@@ -46,13 +46,13 @@ def corpora(tmp_path_factory):
 def environment(tmp_path_factory):
     import torch
 
-    from dragon_exp.launch import local_ranks as processes
+    from dragon_exp.launch import local_ranks
 
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
     if sys.platform == "linux" and not torch.cuda.is_available():
         # Saves each DeepSpeed case the import, which also fixes its accelerator.
         os.environ["DS_ACCELERATOR"] = "cpu"
-        processes.PRELOAD.append("dragon_exp.parallel.deepspeed.preload")
+        local_ranks.PRELOAD.append("dragon_exp.parallel.deepspeed.preload")
 
 
 @pytest.fixture

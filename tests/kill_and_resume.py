@@ -19,7 +19,7 @@ from pathlib import Path
 import psutil
 
 import dragon_exp
-from dragon_exp.launch.local_ranks import start_server
+from dragon_exp.launch.local_ranks import start_fork_server
 from dragon_exp.runs.folder import RunFolder
 from tests.support import FREEZING, Lab, assert_identical, wait_until, write_corpora
 
@@ -47,7 +47,9 @@ def kill_and_resume(lab, trial):
         "trainer.max_steps=24",
     ]
     folder, after = RunFolder(lab.folder / name), rng.randrange(18)
-    process = start_server().Process(target=_train, args=(lab.overrides(*overrides, name=name),))
+    process = start_fork_server().Process(
+        target=_train, args=(lab.overrides(*overrides, name=name),)
+    )
     process.start()
     metrics = folder.metrics_file
     wait_until(lambda: metrics.exists() and metrics.read_text().count("\n") > after)

@@ -1,4 +1,4 @@
-"""A callback for tests/models/dragon/test_lowbit_runs.py, apart from it so that a rank imports little."""
+"""A callback for test_lowbit_runs.py, in a file of its own so that a rank imports little."""
 
 import torch
 from lightning.pytorch import Callback

@@ -22,7 +22,7 @@ def micro_batch_sizes(config: Config, layout: Layout) -> list[int]:
     )
 
 
-def advice(config: Config, layout: Layout) -> str:
+def memory_advice(config: Config, layout: Layout) -> str:
     """The overrides that would take less memory on each rank, the cheapest first."""
     memory, model, tips = config.memory, config.model, []
     if layout.micro_batch_size > 1:
@@ -62,7 +62,7 @@ def weights_mb(config: Config, layout: Layout, parameters: int) -> float:
 
 
 def weights_advice(config: Config, layout: Layout) -> str:
-    """As `advice`, where the rows in a pass are not what fills the memory."""
+    """As `memory_advice`, where the rows in a pass are not what fills the memory."""
     tips = ["a smaller model"]
     if layout.accelerator == "cuda":
         is_whole = not config.parallel.shards_weights

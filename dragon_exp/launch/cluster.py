@@ -36,7 +36,7 @@ class Launcher:
                 f"Set {'parallel=ddp ' * (layout.name == 'single')}{fix}, or change the launch."
             )
 
-    def prepare(self) -> None:
+    def set_master_address(self) -> None:
         """Say where the ranks meet, which srun leaves to the program."""
         env = os.environ
         if self.name == "srun":

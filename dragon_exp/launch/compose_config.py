@@ -19,7 +19,7 @@ from dragon_exp.runs.stored import StoredModel, find_stored, is_torch_file
 
 
 @contextmanager
-def about(subject: str) -> Iterator[None]:
+def errors_prefixed(subject: str) -> Iterator[None]:
     """Say which of several configs was refused."""
     try:
         yield

@@ -24,7 +24,7 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
-from dragon_exp.config.memory import advice
+from dragon_exp.config.memory import memory_advice
 from dragon_exp.errors import RunError, UsageError
 from dragon_exp.runs.files import write_text
 from dragon_exp.runs.job import Job
@@ -48,7 +48,7 @@ class Slot:
 
 
 @cache
-def start_server() -> Any:
+def start_fork_server() -> Any:
     """Call it early: the server imports torch while the caller does."""
     if "forkserver" not in multiprocessing.get_all_start_methods():
         return multiprocessing.get_context("spawn")
@@ -79,7 +79,7 @@ def fit_on_ranks(job: Job, signals: Signals) -> None:
 
 def watch_ranks(job: Job, signals: Signals, slot: Slot) -> Generator[list[Connection], None, None]:
     """Run a job, and yield what to wait for until it ends, so that one loop can watch several."""
-    context, processes, pipes = start_server(), [], []
+    context, processes, pipes = start_fork_server(), [], []
     slot = Slot(slot.among, {**os.environ, **slot.env})  # the server's environment is an old one
     is_diverted = sys.stdout is sys.stderr  # as under --json
     with tempfile.TemporaryDirectory(prefix="dragon_exp-") as folder:
@@ -134,7 +134,7 @@ def _supervise(
 def _death(job: Job, code: int | None) -> str:
     if code is None or code >= 0:
         return f"died with exit code {code}."
-    hint = f", perhaps for lack of memory. {advice(job.config, job.layout)}"
+    hint = f", perhaps for lack of memory. {memory_advice(job.config, job.layout)}"
     return f"was killed by {signal.Signals(-code).name}{hint if -code == signal.SIGKILL else '.'}"
 
 
@@ -193,7 +193,7 @@ def describe_failure(error: BaseException, rank: int | None = None) -> str:
 def _follow_launcher(pipe: Connection, signals: Signals) -> None:
     try:
         while True:
-            signals.note(pipe.recv())
+            signals.record(pipe.recv())
     except (EOFError, OSError):  # the launcher is gone, and its lock on the run with it
         os._exit(1)
 

@@ -19,7 +19,7 @@ from dragon_exp.launch.check_run import (
     find_start,
     has_other_data,
 )
-from dragon_exp.launch.spec import describe
+from dragon_exp.launch.spec import build_spec
 from dragon_exp.runs.checkpoints import Checkpoint, has_saved, list_checkpoints, tidy
 from dragon_exp.runs.console import log, logging_to
 from dragon_exp.runs.files import point, system_reason
@@ -58,7 +58,7 @@ def open_run(
             yield None
             return
         model = check_launch(config, layout, dataset, None if checkpoint else weights)
-        spec = describe(config, layout, model, dataset)
+        spec = build_spec(config, layout, model, dataset)
         del model  # a user's model is a real one
 
         if not stored:

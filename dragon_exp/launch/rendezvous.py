@@ -30,7 +30,7 @@ _MET: dict[Launcher, tuple[Any, list[Peer]]] = {}
 
 
 def join(launcher: Launcher, config: Config, layout: Layout) -> Ranks:
-    launcher.prepare()
+    launcher.set_master_address()
     minutes = config.parallel.timeout_minutes
     if launcher not in _MET:
         _MET[launcher] = _meet(launcher, timedelta(minutes=minutes or 30))

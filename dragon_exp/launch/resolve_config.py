@@ -10,18 +10,18 @@ from dragon_exp.runs.folder import RunFolder
 
 def resolve_config(config: Config, folder: RunFolder, machine: Machine) -> tuple[Config, Layout]:
     """The config to store, and the layout that it means on this machine."""
-    config = fill_open_keys(config, folder, folder.config() if folder.holds_run() else None)
-    return config, settle_layout(config, machine)
+    config = fill_auto_keys(config, folder, folder.config() if folder.holds_run() else None)
+    return config, resolve_layout_and_precision(config, machine)
 
 
-def settle_layout(config: Config, machine: Machine) -> Layout:
+def resolve_layout_and_precision(config: Config, machine: Machine) -> Layout:
     """The layout. `trainer.precision=auto` becomes its precision, which is part of the result."""
     layout = resolve_layout(config, machine)
     config.trainer.precision = layout.precision  # type: ignore[assignment]
     return layout
 
 
-def fill_open_keys(config: Config, folder: RunFolder, stored: Config | None) -> Config:
+def fill_auto_keys(config: Config, folder: RunFolder, stored: Config | None) -> Config:
     """A copy with absolute paths and explicit lengths. A continued run keeps what it had."""
     config = with_absolute_paths(config)
     run = config.run

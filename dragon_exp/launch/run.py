@@ -30,7 +30,7 @@ def launch(composed: Mapping[Any, Any] | Config, signals: Signals | None = None)
     if launcher := _external_launcher(config):
         return _as_launched_rank(config, launcher, started, signals)
     if config.parallel.name != "single":
-        local_ranks.start_server()
+        local_ranks.start_fork_server()
     # These import torch, which takes seconds.
     from dragon_exp.hardware.devices import this_machine
     from dragon_exp.launch.open_run import open_run

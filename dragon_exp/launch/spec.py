@@ -24,17 +24,19 @@ from dragon_exp.optim.build import muon_matrices
 from dragon_exp.optim.groups import Groups
 from dragon_exp.step.capture import uses_program
 from dragon_exp.step.stepper import is_deterministic
-from dragon_exp.training.callbacks.build import users_callbacks
+from dragon_exp.training.callbacks.build import custom_callbacks
 
 _PACKAGES = ("dragon-exp", "torch", "lightning", "hydra-core", "deepspeed", "triton", "wandb")
 
 
-def describe(config: Config, layout: Layout, model: nn.Module, dataset: Dataset) -> dict[str, Any]:
+def build_spec(
+    config: Config, layout: Layout, model: nn.Module, dataset: Dataset
+) -> dict[str, Any]:
     groups = Groups(config.groups, model)
     asked = config.model.executor
     executor = asked and choose_executor(asked, torch.device(layout.accelerator))
     capture = None
-    if uses_program(config, layout, users_callbacks(config)):
+    if uses_program(config, layout, custom_callbacks(config)):
         capture = "cuda_graph" if layout.accelerator == "cuda" else "eager"
     return {
         "model": {

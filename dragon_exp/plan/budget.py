@@ -18,7 +18,7 @@ from dragon_exp.tracing.fake_tensors import UntraceableError, fake_mode
 from dragon_exp.tracing.memory_tracker import CUBLAS_WORKSPACE, KINDS
 from dragon_exp.tracing.tracer import Tracer, Usage
 from dragon_exp.training.autotune import HEADROOM
-from dragon_exp.training.callbacks.build import users_callbacks
+from dragon_exp.training.callbacks.build import custom_callbacks
 
 Changes = dict[str, Any]  # values by their keys
 
@@ -55,7 +55,7 @@ def _footprint(config: Config, layout: Layout, usages: list[Usage]) -> Footprint
     """With cuBLAS's workspace, which is no tensor."""
     if layout.accelerator != "cuda":
         return Footprint(layout, usages, False)
-    captured, usages = uses_program(config, layout, users_callbacks(config)), copy.deepcopy(usages)
+    captured, usages = uses_program(config, layout, custom_callbacks(config)), copy.deepcopy(usages)
     # The forward and the backward thread; and validation, beside a captured step's own stream.
     library = (2 + captured) * CUBLAS_WORKSPACE
     for usage in usages:
@@ -137,7 +137,7 @@ class Budget:
             if changes:
                 check_config(config)
                 checked_model(config, layout, self.tracer)
-                uses_program(config, layout, users_callbacks(config))
+                uses_program(config, layout, custom_callbacks(config))
         except UsageError:
             return False
         return True

@@ -13,7 +13,7 @@ from dragon_exp.config.layout import Layout, offloaded
 from dragon_exp.config.memory import is_autotuned
 from dragon_exp.config.schema import Config
 from dragon_exp.kernels.executors import choose_executor
-from dragon_exp.launch.resolve_config import fill_open_keys, settle_layout
+from dragon_exp.launch.resolve_config import fill_auto_keys, resolve_layout_and_precision
 from dragon_exp.launch.spec import state_layout
 from dragon_exp.models.contracts import Staged, Stateful
 from dragon_exp.models.dragon.lowbit.spec import describe_lowbit
@@ -34,8 +34,8 @@ Report = dict[str, Any]
 
 def plan(config: Config, notes: Sequence[str] = ()) -> Report:
     """It refuses what a launch would, and writes nothing."""
-    config, machine = fill_open_keys(config, RunFolder.of(config.run), None), machine_for(config)
-    layout = settle_layout(config, machine)
+    config, machine = fill_auto_keys(config, RunFolder.of(config.run), None), machine_for(config)
+    layout = resolve_layout_and_precision(config, machine)
     notes = [*notes, *assumptions(config, layout)]
     tracer, executor = Tracer(config, blank_dataset(config)), _executor(config, layout)
     model, budget = checked_model(config, layout, tracer), Budget(config, machine, tracer)

@@ -14,8 +14,8 @@ from dragon_exp.config.schema import Config
 from dragon_exp.config.tags import differences, result_keys
 from dragon_exp.errors import UsageError, suggest
 from dragon_exp.launch.check_config import check_config
-from dragon_exp.launch.compose_config import about, compose_config
-from dragon_exp.launch.resolve_config import fill_open_keys
+from dragon_exp.launch.compose_config import compose_config, errors_prefixed
+from dragon_exp.launch.resolve_config import fill_auto_keys
 from dragon_exp.runs.console import log
 from dragon_exp.runs.folder import RunFolder
 from dragon_exp.signals import Signals
@@ -58,7 +58,7 @@ def run_bundle(
             stack.enter_context(folder.writing())
         configs: dict[str, Config] = {}
         for stage in bundle.stages:
-            with about(f"Stage {stage.name}"):
+            with errors_prefixed(f"Stage {stage.name}"):
                 given = _overrides(bundle, stage, overrides, folder)
                 earlier = configs.get(stage.init_from or "")
                 config = check_config(compose_config(given, sources, trust_code, earlier))
@@ -107,7 +107,7 @@ def _dry_run_stages(bundle: Bundle, configs: dict[str, Config], pool: Pool) -> s
 
     done: dict[str, DryRun] = {}
     for stage in bundle.stages:
-        with about(f"Stage {stage.name}"):
+        with errors_prefixed(f"Stage {stage.name}"):
             done[stage.name] = dry_run(
                 configs[stage.name], machine, done.get(stage.init_from or "")
             )
@@ -177,7 +177,7 @@ def _weights(folder: RunFolder, stage: str | None) -> dict[str, Any] | None:
 def _changes(config: Config, run: RunFolder, stage: BundleStage) -> list[str]:
     """The result keys that differ from the stored run's. More steps continue it, as any run."""
     stored = run.config()
-    changed = differences(result_keys(stored), result_keys(fill_open_keys(config, run, stored)))
+    changed = differences(result_keys(stored), result_keys(fill_auto_keys(config, run, stored)))
     if config.trainer.max_steps > stored.trainer.max_steps:
         del changed["trainer.max_steps"]
     if stage.init_from:

@@ -8,7 +8,7 @@ from dragon_exp.config.layout import Machine, resolve_layout
 from dragon_exp.config.schema import Config
 from dragon_exp.data.build import build_dataset
 from dragon_exp.launch.check_run import check_launch, check_mode, find_start, has_other_data
-from dragon_exp.launch.resolve_config import fill_open_keys
+from dragon_exp.launch.resolve_config import fill_auto_keys
 from dragon_exp.models.build import check_weights
 from dragon_exp.runs.console import silenced
 from dragon_exp.runs.folder import RunFolder
@@ -26,7 +26,7 @@ def dry_run(config: Config, machine: Machine, earlier: DryRun | None = None) -> 
     stored, source = folder.config() if folder.holds_run() else None, config.run.init_from
     with silenced():
         check_mode(config, folder, stored)
-        config = fill_open_keys(config, folder, None)
+        config = fill_auto_keys(config, folder, None)
         layout = resolve_layout(config, machine)
         if earlier:
             config.run.init_from = None

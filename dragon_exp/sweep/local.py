@@ -59,7 +59,7 @@ class Pool:
         local_ranks.PRELOAD.extend({name for config in configs for name in config.logger.preload})
         has_deepspeed = any(config.parallel.uses_deepspeed for config in configs)
         if not has_deepspeed:
-            local_ranks.start_server()
+            local_ranks.start_fork_server()
         import torch
 
         from dragon_exp.hardware.devices import this_machine
@@ -69,7 +69,7 @@ class Pool:
         if has_deepspeed and not machine.gpus:  # beside a GPU its import may start CUDA too early
             os.environ.setdefault("DS_ACCELERATOR", "cpu")
             local_ranks.PRELOAD.append("dragon_exp.parallel.deepspeed.preload")
-        local_ranks.start_server()
+        local_ranks.start_fork_server()
         on_gpus = any(layout.accelerator == "cuda" for layout in layouts)
         jobs = self._wanted
         if jobs == "auto":

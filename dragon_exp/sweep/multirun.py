@@ -23,7 +23,7 @@ from dragon_exp.config.parse import parse
 from dragon_exp.config.schema import Config
 from dragon_exp.errors import UsageError
 from dragon_exp.launch.check_config import check_config
-from dragon_exp.launch.compose_config import about, compose_config
+from dragon_exp.launch.compose_config import compose_config, errors_prefixed
 from dragon_exp.launch.resolve_config import with_absolute_paths
 from dragon_exp.runs.console import log
 from dragon_exp.runs.folder import STATE_FILES, RunFolder
@@ -160,7 +160,7 @@ class _Sweep:
         names, jobs = state.place(wanted, self.axes), {}
         for name, (_, config) in zip(names, wanted, strict=True):
             jobs[name] = config = as_job_of(config, self.folder, name)
-            with about(f"Job {name}"):
+            with errors_prefixed(f"Job {name}"):
                 if dry_run(config, machine).has_other_data:
                     raise UsageError(
                         "its run was trained on other data than the same files hold now. Restore "
@@ -178,7 +178,7 @@ class _Sweep:
                 overrides[at] = (
                     f"run.init_from={quote(escaped(self.state.source(unquoted(value))))}"
                 )
-        with about(f"Job {self._name(point)}"):
+        with errors_prefixed(f"Job {self._name(point)}"):
             return with_absolute_paths(
                 check_config(compose_config(overrides, self.sources, self.trust_code))
             )

@@ -139,9 +139,9 @@ class _AllSignals(Signals):
         super().__init__()
         self.seen: set[int] = set()
 
-    def note(self, number: int, frame: FrameType | None = None) -> None:
+    def record(self, number: int, frame: FrameType | None = None) -> None:
         self.seen.add(number)
-        super().note(number, frame)
+        super().record(number, frame)
 
 
 @dataclass

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from dragon_exp.config.layout import Layout
 from dragon_exp.config.memory import (
-    advice,
     is_autotuned,
+    memory_advice,
     micro_batch_sizes,
     weights_advice,
     weights_mb,
@@ -95,7 +95,7 @@ def within_memory(job: Job, ranks: Ranks, assemble: Assemble, captures: bool) ->
         if weights > free:
             raise _too_large(job, weights, f"the {free:,.0f} MiB that were free") from error
         who = "The run" if ranks.world == 1 else f"Rank {ranks.rank}"
-        raise RunError(f"{who} ran out of memory. {advice(config, layout)}") from error
+        raise RunError(f"{who} ran out of memory. {memory_advice(config, layout)}") from error
 
 
 @contextmanager
@@ -148,7 +148,7 @@ def _tuned(job: Job, ranks: Ranks, assemble: Assemble, captures: bool) -> Layout
         figure = f": it takes {taken:,.1f} MiB" if taken else ""
         raise RunError(
             f"A step with micro-batches of {sizes[0]} does not fit in {limit}{figure}. "
-            f"{advice(config, smallest)}"
+            f"{memory_advice(config, smallest)}"
         )
     log.info(f"Memory micro-batches of {size} take {taken:,.1f} MiB of {limit}")
     return dataclasses.replace(job.layout, micro_batch_size=size)
@@ -230,9 +230,8 @@ class _Prober:
     def _ended(self) -> RunError:
         fitting = [probe.micro_batch_size for probe in self.probes if probe.fits]
         tip = f"Try data.micro_batch_size={fitting[-1]}." if fitting else None
-        return RunError(
-            f"Rank {self.ranks.rank} ran out of memory. {tip or advice(self.config, self.layout)}"
-        )
+        tip = tip or memory_advice(self.config, self.layout)
+        return RunError(f"Rank {self.ranks.rank} ran out of memory. {tip}")
 
     def _is_risky(self, size: int) -> bool:
         """Whether the device might not hold a probe whose failure could not be caught."""

@@ -31,7 +31,7 @@ from dragon_exp.step.batches import Batches
 from dragon_exp.step.capture import uses_program
 from dragon_exp.step.objective import Objective, build_task
 from dragon_exp.training.autotune import allocating_weights, within_memory
-from dragon_exp.training.callbacks.build import step_callbacks, users_callbacks
+from dragon_exp.training.callbacks.build import custom_callbacks, step_callbacks
 from dragon_exp.training.callbacks.checkpoints import restore
 from dragon_exp.training.callbacks.loop_control import LoopControl
 from dragon_exp.training.callbacks.metrics_file import MetricsFile
@@ -66,7 +66,7 @@ def _fit(job: Job, ranks: Ranks, signals: Signals, logger: RunLogger | None) -> 
     if layout.accelerator == "cpu":
         keep_freed_memory()
     dataset = _shared_dataset(job, ranks)
-    theirs = users_callbacks(config)
+    theirs = custom_callbacks(config)
     captures = uses_program(config, layout, theirs)
     build = partial(assemble, dataset, job.weights)
     with within_memory(job, ranks, build, captures) as tuned:

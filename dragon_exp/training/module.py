@@ -152,7 +152,7 @@ class Experiment(LightningModule):
             callback.on_after_backward(self.trainer, self)
             callback.on_before_optimizer_step(self.trainer, self, self.engine.optimizer)
 
-    def read_step(self) -> None:
+    def fetch_step_metrics(self) -> None:
         """Fetch this step's metrics from the device, and fail if a step since the last was bad."""
         unread, self._unread = self._unread, []
         if not unread:

@@ -10,7 +10,7 @@ import pytest
 import dragon_exp
 from dragon_exp import UsageError
 from dragon_exp.cli import main
-from dragon_exp.launch import local_ranks as processes
+from dragon_exp.launch.local_ranks import start_fork_server
 from dragon_exp.runs.console import log, logging_to
 from dragon_exp.tasks.lm.generation import Sampling
 from tests.support import ROOT, assert_identical
@@ -78,7 +78,7 @@ def test_text_that_is_not_utf8(lab, shared_lab, capsys):
 def full_disk(room):
     """No file may grow past `room` bytes."""
     resource = pytest.importorskip("resource")
-    processes.start_server()  # or it would inherit the limit, and pass it to later tests' ranks
+    start_fork_server()  # or it would inherit the limit, and pass it to later tests' ranks
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     # An import would leave its .pyc file cut short, for every later process.
     writes_none, sys.dont_write_bytecode = sys.dont_write_bytecode, True

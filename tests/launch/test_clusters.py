@@ -18,9 +18,7 @@ from lightning.pytorch import Callback
 
 from dragon_exp import RunError, UsageError
 from dragon_exp.config.layout import Machine
-from dragon_exp.launch import local_ranks as processes
-from dragon_exp.launch import open_run as opening
-from dragon_exp.launch import rendezvous
+from dragon_exp.launch import local_ranks, open_run, rendezvous
 from dragon_exp.launch.rendezvous import Peer
 from dragon_exp.runs import checkpoints, folder
 from tests.support import Lab, Run, assert_same_result, needs_gpu
@@ -36,7 +34,7 @@ def on_nodes(work, lab, started=2):
     with socket.create_server(("127.0.0.1", 0)) as server:
         env = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(server.getsockname()[1])}
     env |= {"WORLD_SIZE": "2", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
-    context, nodes, pipes = processes.start_server(), [], []
+    context, nodes, pipes = local_ranks.start_fork_server(), [], []
     try:
         for rank in range(started):
             ours, theirs = context.Pipe()
@@ -116,7 +114,7 @@ def slowed(owner, name):
 
 def slow_then_stuck(lab, rank):
     outcomes = [outcome(lab, *NODES, *SHORT, name="first")]  # with the default timeout
-    with slowed(opening, "build_dataset"), slowed(checkpoints, "commit"):
+    with slowed(open_run, "build_dataset"), slowed(checkpoints, "commit"):
         outcomes.append(outcome(lab, *NODES, IMPATIENT, "checkpoint.every=4"))
     with slowed(checkpoints, "commit"):
         saves = ["checkpoint.every=1", "checkpoint.async_write=true"]
@@ -192,7 +190,7 @@ def troubled_nodes(lab, rank):
         found["other data"] = train("other")
     with patch("dragon_exp.training.fit.build_dataset", side_effect=UsageError("no such file")):
         found["no data"] = train("none")
-    with patch.object(opening, "build_dataset", side_effect=ZeroDivisionError("planted")):
+    with patch.object(open_run, "build_dataset", side_effect=ZeroDivisionError("planted")):
         found["crash"] = train("crash")
     found["refused"] = train("plain", "seed=5")
     return found

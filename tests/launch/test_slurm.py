@@ -135,7 +135,7 @@ def test_steps_side_by_side_meet_on_ports_of_their_own(environ):
     ports = set()
     for step in range(100):
         environ |= STEP | {"SLURM_STEP_ID": str(step), "SLURM_STEP_NODELIST": "127.0.0.1"}
-        find_launcher().prepare()
+        find_launcher().set_master_address()
         ports.add(environ.pop("MASTER_PORT"))
     assert len(ports) == 100
 

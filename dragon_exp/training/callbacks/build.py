@@ -19,7 +19,7 @@ from dragon_exp.training.callbacks.throughput import Throughput
 from dragon_exp.training.module import Experiment
 
 
-def users_callbacks(config: Config) -> list[Callback]:
+def custom_callbacks(config: Config) -> list[Callback]:
     made = []
     for name, node in config.callbacks.items():
         if isinstance(node, Custom):

@@ -76,7 +76,7 @@ class Checkpoints(StepCallback):
         self.strategy.ranks.wait_for_all()
         if self.strategy.broadcast(path.exists()):  # stopped again before anything changed
             return
-        module.read_step()
+        module.fetch_step_metrics()
         sharded = module.config.checkpoint.format == "sharded"
         tensors, finite = take_snapshot(self.strategy, sharded)
         if not finite:

@@ -36,7 +36,7 @@ class LoopControl(StepCallback):
         on_grid = bool(config.val_every and module.step % config.val_every == 0)
         module.owes_validation = on_grid or self.asked or module.step >= config.max_steps
         if module.owes_validation and module.stop is None:
-            module.read_step()
+            module.fetch_step_metrics()
             trainer.limit_val_batches = 1.0
         else:
             self._end_step(trainer)
@@ -72,7 +72,7 @@ class LoopControl(StepCallback):
         if not module.owes_validation:
             self._note_end()
         if module.writes_row or module.stop:
-            module.read_step()
+            module.fetch_step_metrics()
         for callback in self.others:
             callback.on_step_end()
         module.row, module.media, module.samples = {}, {}, []
