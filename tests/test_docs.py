@@ -1,4 +1,4 @@
-"""The manual against the product. `python -m tests.test_docs` rewrites docs/keys.md."""
+"""The manual against the product. `python -m tests.test_docs` rewrites its tables of keys."""
 
 import dataclasses
 import json
@@ -20,10 +20,16 @@ from tests.support import ROOT
 
 TINY = ["debug=smoke", "trainer.accelerator=cpu", "trainer.max_steps=1", "callbacks.samples=null"]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+KEYS = ROOT / "docs" / "keys.md"
 HEADER = """# Keys
 
 Written from the schema in `dragon_exp/config/`. A preset may set other values; `--cfg job` prints
-those of a command. [Config](config.md#overrides) explains the tags.
+those of a command. [Config](config.md#overrides) explains the tags. GDPO and distillation list
+their keys, and those of their data, models and callbacks, at the end of their own pages.
+"""
+OWN_HEADER = """## Keys
+
+Written from the schema. [Config](config.md#overrides) explains the tags.
 """
 
 
@@ -49,14 +55,29 @@ def table(prefix, classes):
     return "\n".join(lines) if owners else "No keys."
 
 
-def keys_page():
-    parts = [HEADER, table("", {"": Config}) + "\n"]
+def page_of(cls):
+    """The keys of tasks/NAME/ go in docs/NAME.md, if it exists. All others go in docs/keys.md."""
+    page = ROOT / "docs" / f"{cls.__module__.split('.')[-2]}.md"
+    return page if cls.__module__.startswith("dragon_exp.tasks.") and page.exists() else KEYS
+
+
+def pages_with_keys():
+    """The text that each page with tables of keys should have."""
+    parts = {KEYS: [HEADER, table("", {"": Config}) + "\n"]}
     for name, hint in hints(Config).items():
         classes = {"": GroupConfig} if name == "groups" else choice_classes().get(name, {"": hint})
-        if all(map(dataclasses.is_dataclass, classes.values())):
-            prefix = f"{name}.NAME." if name in ("groups", "callbacks") else f"{name}."
-            parts.append(f"## {name}\n\n{table(prefix, classes)}\n")
-    return "\n".join(parts)
+        if not all(map(dataclasses.is_dataclass, classes.values())):
+            continue
+        prefix = f"{name}.NAME." if name in ("groups", "callbacks") else f"{name}."
+        for page in set(map(page_of, classes.values())):
+            own = {choice: cls for choice, cls in classes.items() if page_of(cls) == page}
+            heading = f"## {name}"
+            if page != KEYS:
+                prose = page.read_text(encoding="utf-8").partition("\n## Keys\n")[0]
+                parts.setdefault(page, [prose, OWN_HEADER])
+                heading = "### " + ", ".join(f"`{name}={choice}`" for choice in own)
+            parts[page].append(f"{heading}\n\n{table(prefix, own)}\n")
+    return {page: "\n".join(texts) for page, texts in parts.items()}
 
 
 def blocks(page, language):
@@ -64,8 +85,9 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
 
 
-def test_the_keys_page_is_current():
-    assert (ROOT / "docs" / "keys.md").read_text(encoding="utf-8") == keys_page()
+def test_the_tables_of_keys_are_current():
+    for page, text in pages_with_keys().items():
+        assert page.read_text(encoding="utf-8") == text, page.name
 
 
 def test_the_manuals_commands_run_at_a_tiny_size(tmp_path, monkeypatch):
@@ -125,4 +147,5 @@ def test_links_lead_somewhere(page):
 
 
 if __name__ == "__main__":
-    (ROOT / "docs" / "keys.md").write_text(keys_page(), encoding="utf-8")
+    for page, text in pages_with_keys().items():
+        page.write_text(text, encoding="utf-8")
