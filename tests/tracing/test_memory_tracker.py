@@ -1,4 +1,4 @@
-"""The fake device and its ledger, against worked sizes. They rest on torch's private API."""
+"""The fake device and the memory tracker, against worked sizes. Both use torch's private API."""
 
 from contextlib import nullcontext
 
@@ -6,11 +6,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._subclasses.fake_tensor import FakeTensor
 
 from dragon_exp.hardware.devices import deterministic_kernels
 from dragon_exp.kernels import executors
 from dragon_exp.tracing.allocator import MIB, Allocator
-from dragon_exp.tracing.fake_tensors import DEVICE, UntraceableError, fake_mode
+from dragon_exp.tracing.fake_tensors import DEVICE, UntraceableError, fake_mode, overriding
 from dragon_exp.tracing.memory_tracker import KINDS, MemoryTracker
 
 
@@ -81,7 +82,7 @@ def test_dropout_and_autocast_are_cudas():
 def test_torch_is_as_before_after_a_failure():
     make = torch.tensor
     with (
-        pytest.raises(UntraceableError, match=r"needs values, at test_ledger\.py"),
+        pytest.raises(UntraceableError, match=r"needs values, at test_memory_tracker\.py"),
         fake_mode("cuda"),
     ):
         torch.rand(2).sum().item()
@@ -90,6 +91,30 @@ def test_torch_is_as_before_after_a_failure():
         assert torch.zeros(1, dtype=torch.bfloat16).exp().dtype == torch.bfloat16
     assert torch.tensor is make
     assert executors.choose_executor("auto", torch.device("cpu")) == "chunked"
+
+
+def test_overriding_restores_own_and_inherited_attributes_after_an_error():
+    make, inherited = torch.tensor, torch.Tensor.add
+    assert "add" not in vars(nn.Parameter)
+    with (
+        pytest.raises(ZeroDivisionError),
+        overriding(torch, tensor="replaced"),
+        overriding(nn.Parameter, add="replaced"),
+    ):
+        assert torch.tensor == nn.Parameter.add == "replaced"
+        raise ZeroDivisionError
+    assert torch.tensor is make and nn.Parameter.add is inherited
+    assert "add" not in vars(nn.Parameter)
+
+
+def test_fake_mode_leaves_no_attribute_of_torch_changed():
+    def attributes():
+        return [dict(vars(owner)) for owner in (FakeTensor, torch.UntypedStorage)]
+
+    before, functions = attributes(), (torch.as_tensor, torch.utils.swap_tensors)
+    with fake_mode("cuda"), MemoryTracker().recording():
+        assert attributes() != before
+    assert attributes() == before and (torch.as_tensor, torch.utils.swap_tensors) == functions
 
 
 def test_the_allocator_cuts_joins_and_keeps_segments():
