@@ -17,7 +17,7 @@ from dragon_exp.errors import UsageError
 from dragon_exp.optim.config import check_pattern
 
 MOST_NAME_BYTES = 255  # on ext4, XFS, APFS and most other file systems
-_PATHS = ("cache_dir", "root", "dir", "init_from")  # besides those that name data
+_PATHS = ("cache_dir", "root", "dir", "init_from")  # and every key with `by_content`
 
 
 def check_config(composed: Mapping[Any, Any] | Config) -> Config:
@@ -28,7 +28,7 @@ def check_config(composed: Mapping[Any, Any] | Config) -> Config:
     for node in config.nodes():
         node.check(config)
     if config.parallel.name == "single" or config.parallel.devices != "auto":
-        # The sizes do not depend on the machine then, so check them on one that lacks nothing.
+        # The ranks are then the same on any machine, so check the sizes on an ideal one.
         mps = config.trainer.accelerator == "mps"
         resolve_layout(config, Machine(gpus=0 if mps else 2**20, bf16=True, mps=mps))
     _check_importable_by_ranks(config)
@@ -46,7 +46,7 @@ def _check_groups(config: Config) -> None:
 
 
 def _check_importable_by_ranks(config: Config) -> None:
-    """Each rank is a new process, which finds `__main__` again only in a file."""
+    """Each rank is a new process, and can import `__main__` only if that is a file."""
     if config.parallel.name == "single":
         return
     script = getattr(sys.modules["__main__"], "__file__", None)
@@ -80,7 +80,7 @@ def _check_run(config: Config) -> None:
 
 
 def _check_text(config: Config) -> None:
-    """A shell can pass bytes that are not UTF-8. Files may be named so, but nothing else."""
+    """A shell can pass bytes that are not UTF-8. Only paths may contain them."""
     texts = {"run.dir": Path(config.run.dir or "").name}  # it names the run
     nodes = {k: v for k, v in vars(config).items() if is_dataclass(v)}
     nodes |= {f"callbacks.{name}": node for name, node in config.callbacks.items()}

@@ -1,4 +1,4 @@
-"""Everything that can be refused is refused here, before a run's folder exists."""
+"""The checks that need the run's folder, its data or its model. None of them writes the folder."""
 
 import importlib.util
 
@@ -10,12 +10,12 @@ from dragon_exp.config.schema import Config
 from dragon_exp.config.tags import differences, result_keys
 from dragon_exp.data.contracts import ChecksSources, Dataset
 from dragon_exp.errors import UsageError
-from dragon_exp.launch.compose_config import find_source
+from dragon_exp.launch.starting_weights import find_start
 from dragon_exp.models.build import check_weights, meta_model
 from dragon_exp.models.dragon import bdh
 from dragon_exp.optim.build import build_optimizer, muon_matrices
 from dragon_exp.optim.groups import Groups
-from dragon_exp.runs.checkpoints import Checkpoint, newest_whole
+from dragon_exp.runs.checkpoints import Checkpoint, has_saved, list_checkpoints
 from dragon_exp.runs.console import log
 from dragon_exp.runs.folder import RunFolder
 from dragon_exp.runs.stored import StoredModel
@@ -23,6 +23,20 @@ from dragon_exp.step.contracts import ChecksModel
 from dragon_exp.step.objective import build_task
 from dragon_exp.training.callbacks.build import chosen_callbacks
 from dragon_exp.training.loggers.base import build_logger
+
+
+def check_folder(
+    config: Config, folder: RunFolder, stored: Config | None
+) -> tuple[Checkpoint | None, StoredModel | None]:
+    """Refuse a folder that this run can neither start nor continue in. Then `find_start`."""
+    check_mode(config, folder, stored)
+    if stored:
+        _check_same_settings(config, stored, folder)
+    _check_checkpoints_remain(folder)
+    checkpoint, weights = find_start(config, folder)
+    if checkpoint and weights and not stored:  # config.yaml is lost, but the checkpoint has a copy
+        _check_same_settings(config, weights.config, folder)
+    return checkpoint, weights
 
 
 def check_mode(config: Config, folder: RunFolder, stored: Config | None) -> None:
@@ -38,22 +52,51 @@ def check_mode(config: Config, folder: RunFolder, stored: Config | None) -> None
         )
 
 
-def find_start(config: Config, folder: RunFolder) -> tuple[Checkpoint | None, StoredModel | None]:
-    """The checkpoint to continue from, and the weights to start with: its, or run.init_from's."""
-    if checkpoint := newest_whole(folder.checkpoints):
-        return checkpoint, StoredModel.of(checkpoint)
-    return None, None if config.run.init_from is None else find_source(config)
+def _check_same_settings(config: Config, stored: Config, folder: RunFolder) -> None:
+    """A continued run keeps every result key, except that trainer.max_steps may rise."""
+    changed = differences(result_keys(stored), result_keys(config))
+    is_extended = config.trainer.max_steps > stored.trainer.max_steps
+    if is_extended:
+        del changed["trainer.max_steps"]
+    if changed:
+        raise UsageError(
+            f"{folder.path} holds a run with other settings ({'; '.join(changed.values())}). "
+            "Give the same ones to continue it, or choose another run.name. To start from its "
+            "weights, use run.init_from."
+        )
+    if is_extended:
+        log.info(
+            f"trainer.max_steps is raised from {stored.trainer.max_steps} to "
+            f"{config.trainer.max_steps}; schedule.total_steps stays {config.schedule.total_steps}."
+        )
+
+
+def _check_checkpoints_remain(folder: RunFolder) -> None:
+    """Refuse a run whose checkpoints were deleted: repeating its steps would erase its metrics."""
+    checkpoints, summary = list_checkpoints(folder.checkpoints), folder.summary()
+    step = summary.get("step")
+    if not checkpoints and has_saved(folder):
+        lost = "its checkpoints were removed"
+    elif summary.get("status") == "finished" and checkpoints[-1].named_step != step:
+        lost = "its last checkpoint was removed"
+    else:
+        return
+    raise UsageError(
+        f"{folder.path} holds a run that reached step {step}, but {lost}. "
+        "Training there again would erase its metrics. Choose another run.name, or remove the "
+        "whole folder."
+    )
 
 
 def has_other_data(folder: RunFolder, dataset: Dataset) -> bool:
-    """Than the run that the folder holds."""
+    """Whether the run in `folder` was trained on other data than `dataset`."""
     return bool(folder.spec()["data"]["fingerprint"] != dataset.fingerprint)
 
 
 def check_launch(
     config: Config, layout: Layout, dataset: Dataset, source: StoredModel | None
 ) -> nn.Module:
-    """The model's outline, if the run can start here, from the weights of `source` if any."""
+    """Check that the run can start on this machine, from `source`'s weights. Returns the model."""
     if config.parallel.uses_deepspeed and importlib.util.find_spec("deepspeed") is None:
         raise UsageError(
             f"parallel={layout.name} needs DeepSpeed, which is not installed. "
@@ -63,12 +106,16 @@ def check_launch(
     if isinstance(dataset, ChecksSources):
         dataset.check_sources()
     if source:
-        _check_source(config, model, source, dataset)
+        check_weights(model, read_weights(source).shapes, source.path)
+        _log_source(config, source, dataset)
     return model
 
 
 def check_training(config: Config, layout: Layout, dataset: Dataset) -> nn.Module:
-    """The checks that hold on any machine, so also in a plan."""
+    """Build each part once, so that it can refuse. `plan` runs these checks too.
+
+    Returns the model, on the meta device where that is possible.
+    """
     model = meta_model(config.model, getattr(dataset, "vocab_size", None))
     groups = Groups(config.groups, model)
     groups.check_trainable(config.trainer.max_steps)
@@ -86,8 +133,8 @@ def check_training(config: Config, layout: Layout, dataset: Dataset) -> nn.Modul
     return model
 
 
-def _check_source(config: Config, model: nn.Module, source: StoredModel, dataset: Dataset) -> None:
-    check_weights(model, read_weights(source).shapes, source.path)
+def _log_source(config: Config, source: StoredModel, dataset: Dataset) -> None:
+    """Say where the weights come from, and how this run's model and tokenizer differ."""
     changed = differences(result_keys(source.config), result_keys(config))
     unknown = {"model.n_layer", "model.dropout"} if source.kind == "bdh" else set()
     lines = [
@@ -104,22 +151,3 @@ def _check_source(config: Config, model: nn.Module, source: StoredModel, dataset
         )
     if lines:
         log.info(f"This run differs from that one: {'; '.join(lines)}")
-
-
-def check_continuation(config: Config, stored: Config, folder: RunFolder) -> None:
-    """Refuse to continue a run as another experiment."""
-    changed = differences(result_keys(stored), result_keys(config))
-    is_extended = config.trainer.max_steps > stored.trainer.max_steps
-    if is_extended:
-        del changed["trainer.max_steps"]
-    if changed:
-        raise UsageError(
-            f"{folder.path} holds a run with other settings ({'; '.join(changed.values())}). "
-            "Give the same ones to continue it, or choose another run.name. To start from its "
-            "weights, use run.init_from."
-        )
-    if is_extended:
-        log.info(
-            f"trainer.max_steps is raised from {stored.trainer.max_steps} to "
-            f"{config.trainer.max_steps}; schedule.total_steps stays {config.schedule.total_steps}."
-        )

@@ -1,4 +1,4 @@
-"""Ranks that torchrun or srun started."""
+"""Detect from the environment that torchrun or srun started this process, and as which rank."""
 
 import os
 import threading
@@ -37,7 +37,7 @@ class Launcher:
             )
 
     def set_master_address(self) -> None:
-        """Say where the ranks meet, which srun leaves to the program."""
+        """Set MASTER_ADDR and MASTER_PORT, which srun leaves to the program."""
         env = os.environ
         if self.name == "srun":
             from lightning.pytorch.plugins.environments import SLURMEnvironment
@@ -49,7 +49,7 @@ class Launcher:
             env.setdefault("MASTER_PORT", str(15000 + (job + 997 * step) % 10000))
 
 
-def follow_parent() -> None:
+def exit_with_parent() -> None:
     """End this process when its parent does. torchrun's workers would train on without it."""
 
     def watch(parent: int) -> None:
@@ -75,7 +75,7 @@ def find_launcher() -> Launcher | None:
 
 
 def _is_in_step() -> bool:
-    """A batch script and salloc's shell see SLURM_NTASKS too, and each is one process."""
+    """Whether srun started this. A batch script and salloc's shell see SLURM_NTASKS too."""
     env = os.environ
     if "SLURM_STEP_ID" in env:  # SLURM prints the special ids signed in some places
         return 0 <= int(env["SLURM_STEP_ID"]) < _FIRST_SPECIAL_STEP
@@ -83,10 +83,10 @@ def _is_in_step() -> bool:
 
 
 def _is_typed_in_a_shell() -> bool:
-    """Under `srun --pty bash`, only task 0 has a terminal, and only it runs what the user types.
+    """Whether this is a command typed under `srun --pty bash`, which only task 0 runs.
 
-    SLURM_PTY_PORT alone does not tell, since the tasks of an srun typed in that shell inherit it.
-    They have no terminal. And only an interactive shell gives a command its own process group.
+    SLURM_PTY_PORT is not enough, since the tasks of an srun typed in that shell inherit it. Those
+    have no terminal, and only an interactive shell gives a command its own process group.
     """
     env = os.environ
     if "SLURM_PTY_PORT" not in env or env["SLURM_PROCID"] != "0":

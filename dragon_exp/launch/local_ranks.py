@@ -41,15 +41,15 @@ class Failure(NamedTuple):
 
 @dataclass(frozen=True)
 class Slot:
-    """A job's share of the machine, when several run side by side."""
+    """A job's share of the machine."""
 
-    among: int = 1
+    jobs: int = 1  # how many run side by side
     env: Mapping[str, str] = field(default_factory=dict)
 
 
 @cache
 def start_fork_server() -> Any:
-    """Call it early: the server imports torch while the caller does."""
+    """The context to start ranks from. Call it early, so its import of torch overlaps yours."""
     if "forkserver" not in multiprocessing.get_all_start_methods():
         return multiprocessing.get_context("spawn")
     context = multiprocessing.get_context("forkserver")
@@ -78,10 +78,10 @@ def fit_on_ranks(job: Job, signals: Signals) -> None:
 
 
 def watch_ranks(job: Job, signals: Signals, slot: Slot) -> Generator[list[Connection], None, None]:
-    """Run a job, and yield what to wait for until it ends, so that one loop can watch several."""
+    """Run a job, yielding the pipes to wait on, so that one loop can watch several jobs."""
     context, processes, pipes = start_fork_server(), [], []
-    slot = Slot(slot.among, {**os.environ, **slot.env})  # the server's environment is an old one
-    is_diverted = sys.stdout is sys.stderr  # as under --json
+    slot = Slot(slot.jobs, {**os.environ, **slot.env})  # the server's environment is an old one
+    stdout_to_stderr = sys.stdout is sys.stderr  # as under --json
     with tempfile.TemporaryDirectory(prefix="dragon_exp-") as folder:
         # torch's store retries for ever on a full disk, so find that out first.
         write_text(Path(folder, "room"), " " * 2**16)
@@ -90,7 +90,7 @@ def watch_ranks(job: Job, signals: Signals, slot: Slot) -> Generator[list[Connec
         try:
             for rank in range(job.layout.world):
                 ours, theirs = context.Pipe()
-                arguments = (job, rank, address, slot, is_diverted, theirs)
+                arguments = (job, rank, address, slot, stdout_to_stderr, theirs)
                 processes.append(context.Process(target=_rank_main, args=arguments))
                 processes[-1].start()
                 theirs.close()
@@ -121,7 +121,8 @@ def _supervise(
                 failures.append(pipe.recv())
             except (EOFError, OSError):
                 processes[rank].join(1)
-                failures.append(Failure(0, f"Rank {rank} {_death(job, processes[rank].exitcode)}"))
+                ending = _describe_exit(job, processes[rank].exitcode)
+                failures.append(Failure(0, f"Rank {rank} {ending}"))
         if any(failures):
             raise RunError(min(filter(None, failures)).message)
         if signals.received and not forwarded:
@@ -131,7 +132,7 @@ def _supervise(
                     pipe.send(signals.received)
 
 
-def _death(job: Job, code: int | None) -> str:
+def _describe_exit(job: Job, code: int | None) -> str:
     if code is None or code >= 0:
         return f"died with exit code {code}."
     hint = f", perhaps for lack of memory. {memory_advice(job.config, job.layout)}"
@@ -139,15 +140,15 @@ def _death(job: Job, code: int | None) -> str:
 
 
 def _rank_main(
-    job: Job, rank: int, address: str, slot: Slot, is_diverted: bool, pipe: Connection
+    job: Job, rank: int, address: str, slot: Slot, stdout_to_stderr: bool, pipe: Connection
 ) -> None:
     with Signals().listening() as signals:
-        threading.Thread(target=_follow_launcher, args=(pipe, signals), daemon=True).start()
+        threading.Thread(target=_receive_signals, args=(pipe, signals), daemon=True).start()
         os.environ.clear()
         os.environ.update(slot.env)
-        if slot.among > 1:  # lines of several jobs would be unreadable, and each has its log
+        if slot.jobs > 1:  # lines of several jobs would be unreadable, and each has its log
             os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-        elif is_diverted:
+        elif stdout_to_stderr:
             os.dup2(2, 1)
         failure, is_alone = None, job.layout.name == "single"
         try:
@@ -157,8 +158,8 @@ def _rank_main(
             from dragon_exp.training.fit import fit
 
             if "OMP_NUM_THREADS" not in slot.env:
-                sharers = job.layout.devices * slot.among
-                torch.set_num_threads(max(1, torch.get_num_threads() // sharers))
+                processes = job.layout.devices * slot.jobs
+                torch.set_num_threads(max(1, torch.get_num_threads() // processes))
             if is_alone:
                 ranks = Ranks.alone(job.layout)
             else:
@@ -175,7 +176,7 @@ def _rank_main(
 
 
 def describe_failure(error: BaseException, rank: int | None = None) -> str:
-    """Our own errors say enough. Any other comes with its traceback."""
+    """The message for a failed run. Only an unexpected error gets its traceback."""
     if isinstance(error, RunError | UsageError):
         return str(error)
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
@@ -190,7 +191,7 @@ def describe_failure(error: BaseException, rank: int | None = None) -> str:
     return message
 
 
-def _follow_launcher(pipe: Connection, signals: Signals) -> None:
+def _receive_signals(pipe: Connection, signals: Signals) -> None:
     try:
         while True:
             signals.record(pipe.recv())

@@ -1,4 +1,4 @@
-"""Take a run's folder, new or to be continued, and make it ready to train in."""
+"""Lock a run's folder, new or continued, and make it ready to train in."""
 
 import math
 import secrets
@@ -12,15 +12,9 @@ from dragon_exp.config.schema import Config
 from dragon_exp.data.build import build_dataset
 from dragon_exp.data.contracts import Dataset, Described
 from dragon_exp.errors import UsageError
-from dragon_exp.launch.check_run import (
-    check_continuation,
-    check_launch,
-    check_mode,
-    find_start,
-    has_other_data,
-)
+from dragon_exp.launch.check_run import check_folder, check_launch, has_other_data
 from dragon_exp.launch.spec import build_spec
-from dragon_exp.runs.checkpoints import Checkpoint, has_saved, list_checkpoints, tidy
+from dragon_exp.runs.checkpoints import Checkpoint, tidy
 from dragon_exp.runs.console import log, logging_to
 from dragon_exp.runs.files import point, system_reason
 from dragon_exp.runs.folder import RunFolder
@@ -31,22 +25,13 @@ from dragon_exp.seeds import restoring_generators
 
 @contextmanager
 def open_run(
-    config: Config, layout: Layout, folder: RunFolder, started: float
+    config: Config, layout: Layout, stored: Config | None, folder: RunFolder, started: float
 ) -> Iterator[Job | None]:
-    """Check the run, then hold its folder ready to train in. None if it has finished already."""
-    with ExitStack() as stack:
-        stack.enter_context(restoring_generators())
-        stored = None
-        if folder.holds_run():
-            stack.enter_context(folder.writing())
-            stored = folder.config()
-        check_mode(config, folder, stored)
-        if stored:
-            check_continuation(config, stored, folder)
-        _check_checkpoints_remain(folder)
-        checkpoint, weights = find_start(config, folder)
-        if checkpoint and weights and not stored:  # config.yaml is lost
-            check_continuation(config, weights.config, folder)
+    """Check the run, then yield its job while the folder is locked. A finished run yields None."""
+    with restoring_generators(), ExitStack() as lock:
+        if stored:  # a new folder is locked only after the checks, so that a refusal leaves none
+            lock.enter_context(folder.writing())
+        checkpoint, weights = check_folder(config, folder, stored)
         dataset = build_dataset(config, weights)
         if (stored or checkpoint) and has_other_data(folder, dataset):
             raise UsageError(
@@ -59,40 +44,24 @@ def open_run(
             return
         model = check_launch(config, layout, dataset, None if checkpoint else weights)
         spec = build_spec(config, layout, model, dataset)
-        del model  # a user's model is a real one
+        del model  # a user's model may have real weights, which would stay in memory
 
         if not stored:
-            stack.enter_context(folder.writing())
+            lock.enter_context(folder.writing())
             if folder.holds_run():
                 raise UsageError(f"Another process has just started {folder.path}.")
+        deadline = started + (config.trainer.max_seconds or math.inf)
+        job = Job(config, layout, folder, weights, checkpoint, dataset.fingerprint, deadline)
         try:
-            _make_ready(config, folder, spec, checkpoint)
+            _write_folder(job, spec)
             with logging_to(folder.log_file):
-                _announce(config, layout, folder, spec, dataset, checkpoint)
+                _log_header(job, spec, dataset)
         except OSError as error:
             raise UsageError(
                 f"Cannot write {folder.path}: {system_reason(error)}. Make room on the disk and "
                 "give the same command again, or choose another run.root."
             ) from None
-        deadline = started + (config.trainer.max_seconds or math.inf)
-        yield Job(config, layout, folder, weights, checkpoint, dataset.fingerprint, deadline)
-
-
-def _check_checkpoints_remain(folder: RunFolder) -> None:
-    """Going back further than a crash requires would erase rows that the user means to keep."""
-    checkpoints, summary = list_checkpoints(folder.checkpoints), folder.summary()
-    step = summary.get("step")
-    if not checkpoints and has_saved(folder):
-        lost = "its checkpoints were removed"
-    elif summary.get("status") == "finished" and checkpoints[-1].named_step != step:
-        lost = "its last checkpoint was removed"
-    else:
-        return
-    raise UsageError(
-        f"{folder.path} holds a run that reached step {step}, but {lost}. "
-        "Training there again would erase its metrics. Choose another run.name, or remove the "
-        "whole folder."
-    )
+        yield job
 
 
 def _has_finished(config: Config, folder: RunFolder, checkpoint: Checkpoint) -> bool:
@@ -102,10 +71,9 @@ def _has_finished(config: Config, folder: RunFolder, checkpoint: Checkpoint) -> 
     return summary["stop_reason"] != "max_steps" or checkpoint.step >= config.trainer.max_steps
 
 
-def _make_ready(
-    config: Config, folder: RunFolder, spec: dict[str, Any], checkpoint: Checkpoint | None
-) -> None:
-    """Take the folder back to its checkpoint, so that each later step is recorded once."""
+def _write_folder(job: Job, spec: dict[str, Any]) -> None:
+    """Store the config and spec, and drop what follows the checkpoint: those steps run again."""
+    config, folder, checkpoint = job.config, job.folder, job.checkpoint
     run_id = folder.spec()["id"] if folder.spec_file.is_file() else secrets.token_hex(6)
     folder.describe(config, {"id": run_id, **spec})
     step = checkpoint.step if checkpoint else 0
@@ -120,25 +88,19 @@ def _make_ready(
         point(root / "latest", folder.path)
 
 
-def _announce(
-    config: Config,
-    layout: Layout,
-    folder: RunFolder,
-    spec: dict[str, Any],
-    dataset: Dataset,
-    checkpoint: Checkpoint | None,
-) -> None:
+def _log_header(job: Job, spec: dict[str, Any], dataset: Dataset) -> None:
+    config, layout = job.config, job.layout
     if layout.note:
         log.info(layout.note)
     ranks = f"{layout.world} process{'es' * (layout.world > 1)}"
     executor = f", {spec['kernel']['executor']} executor" if spec["kernel"]["executor"] else ""
     graph = ", captured" if spec["kernel"]["capture"] == "cuda_graph" else ""
-    log.info(f"Run    {folder.path}")
+    log.info(f"Run    {job.folder.path}")
     log.info(f"Model  {config.model.name}, {spec['model']['parameters']:,} parameters{executor}")
     if isinstance(dataset, Described):
         log.info(f"Data   {dataset.summary_line()}")
     log.info(f"Layout {layout.name}, {ranks} on {layout.accelerator}, {layout.precision}{graph}")
     if spec["kernel"]["capture"] == "eager":
         log.warning(f"trainer.capture=true: {layout.accelerator} has no graphs; steps run eagerly.")
-    if checkpoint:
-        log.info(f"Continuing from step {checkpoint.step}")
+    if job.checkpoint:
+        log.info(f"Continuing from step {job.checkpoint.step}")

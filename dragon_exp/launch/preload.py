@@ -1,4 +1,4 @@
-"""The first module that the fork server imports. Each rank ends the start-up in `fit`."""
+"""The fork server imports this first, to speed up its other imports. See `startup_gc`."""
 
 from dragon_exp import startup_gc
 

@@ -1,4 +1,4 @@
-"""Build a config's dataset, and nothing else."""
+"""Build a config's dataset and its caches, without training."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from dragon_exp.config.schema import Config
 from dragon_exp.data.build import build_dataset, describe_data
 from dragon_exp.data.contracts import Cached, Described
 from dragon_exp.hardware.devices import this_machine
-from dragon_exp.launch.compose_config import find_source
+from dragon_exp.launch.starting_weights import find_source
 
 
 def prepare(config: Config) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""A launcher's ranks meet, and check their GPUs and their network before they form groups."""
+"""Under torchrun or srun, check every rank's GPU and network before forming process groups."""
 
 import ipaddress
 import json
@@ -21,20 +21,20 @@ from dragon_exp.parallel.ranks import LOOPBACK, Ranks
 
 class Peer(NamedTuple):
     host: str
-    address: str  # its own, on the route to MASTER_ADDR
-    gpu: str | None  # the UUID of the one that it would use
+    address: str  # the rank's address on its route to MASTER_ADDR
+    gpu: str | None  # the UUID of the GPU that the rank would use
 
 
-# A process meets once. Keeping the store keeps rank 0's server, which the process group shares.
-_MET: dict[Launcher, tuple[Any, list[Peer]]] = {}
+# Once a process. Holding the store keeps rank 0's server alive, which the process group shares.
+_RENDEZVOUS: dict[Launcher, tuple[Any, list[Peer]]] = {}
 
 
 def join(launcher: Launcher, config: Config, layout: Layout) -> Ranks:
     launcher.set_master_address()
     minutes = config.parallel.timeout_minutes
-    if launcher not in _MET:
-        _MET[launcher] = _meet(launcher, timedelta(minutes=minutes or 30))
-    _, peers = _MET[launcher]
+    if launcher not in _RENDEZVOUS:
+        _RENDEZVOUS[launcher] = _exchange_peers(launcher, timedelta(minutes=minutes or 30))
+    _, peers = _RENDEZVOUS[launcher]
     if config.trainer.accelerator != "cpu":
         check_gpus(peers, layout.backend)
     if "GLOO_SOCKET_IFNAME" not in os.environ and (name := gloo_interface(peers, launcher.rank)):
@@ -46,7 +46,7 @@ def join(launcher: Launcher, config: Config, layout: Layout) -> Ranks:
 
 
 def check_gpus(peers: Sequence[Peer], backend: str) -> None:
-    """Every rank sees the same peers, so all are refused together."""
+    """Refuse ranks that lack a GPU or share one. All ranks have `peers`, so all raise together."""
     fix = "Start one task for each GPU (--ntasks-per-node=N --gpus-per-node=N)"
     without = [rank for rank, peer in enumerate(peers) if peer.gpu is None]
     if 0 < len(without) < len(peers):
@@ -64,7 +64,7 @@ def check_gpus(peers: Sequence[Peer], backend: str) -> None:
 
 
 def check_hidden_gpus(device: torch.device) -> None:
-    """Whether NCCL reaches a GPU that a task cannot see depends on its version and the cluster."""
+    """Try an all-reduce: not every NCCL and cluster can reach a GPU that a task cannot see."""
     try:
         ones = torch.ones(1, device=device)
         dist.all_reduce(ones)
@@ -77,7 +77,7 @@ def check_hidden_gpus(device: torch.device) -> None:
 
 
 def gloo_interface(peers: Sequence[Peer], rank: int) -> str | None:
-    """None leaves the choice to gloo, which listens on the address of the host's name."""
+    """The network interface for gloo. With None, gloo listens on the host name's address."""
     outer = [peer.address for peer in peers if not _is_loopback(peer.address)]
     if not outer or all(peer.address == outer[0] for peer in peers):
         return LOOPBACK  # one machine
@@ -95,7 +95,7 @@ def gloo_interface(peers: Sequence[Peer], rank: int) -> str | None:
     )
 
 
-def _meet(launcher: Launcher, timeout: timedelta) -> tuple[Any, list[Peer]]:
+def _exchange_peers(launcher: Launcher, timeout: timedelta) -> tuple[Any, list[Peer]]:
     try:
         store, *_ = next(dist.rendezvous("env://", launcher.rank, launcher.world, timeout=timeout))
         gpu, count = None, torch.cuda.device_count()

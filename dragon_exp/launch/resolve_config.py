@@ -1,4 +1,4 @@
-"""Fill in what a config leaves open, so that the stored config alone repeats the run."""
+"""Fill in a config's null and `auto` result keys, so that the stored config repeats the run."""
 
 import copy
 
@@ -8,21 +8,24 @@ from dragon_exp.config.schema import Config
 from dragon_exp.runs.folder import RunFolder
 
 
-def resolve_config(config: Config, folder: RunFolder, machine: Machine) -> tuple[Config, Layout]:
-    """The config to store, and the layout that it means on this machine."""
-    config = fill_auto_keys(config, folder, folder.config() if folder.holds_run() else None)
-    return config, resolve_layout_and_precision(config, machine)
+def resolve_config(
+    config: Config, folder: RunFolder, machine: Machine
+) -> tuple[Config, Layout, Config | None]:
+    """The config to store, its layout on this machine, and the config that `folder` has stored."""
+    stored = folder.config() if folder.holds_run() else None
+    config = fill_auto_keys(config, folder, stored)
+    return config, resolve_layout_and_precision(config, machine), stored
 
 
 def resolve_layout_and_precision(config: Config, machine: Machine) -> Layout:
-    """The layout. `trainer.precision=auto` becomes its precision, which is part of the result."""
+    """The layout. Its precision is written into `config`, since the result depends on it."""
     layout = resolve_layout(config, machine)
     config.trainer.precision = layout.precision  # type: ignore[assignment]
     return layout
 
 
 def fill_auto_keys(config: Config, folder: RunFolder, stored: Config | None) -> Config:
-    """A copy with absolute paths and explicit lengths. A continued run keeps what it had."""
+    """A copy with a name, absolute paths and schedule lengths. A continued run keeps `stored`'s."""
     config = with_absolute_paths(config)
     run = config.run
     run.name = run.name or (stored.run.name if stored else folder.path.name)
@@ -30,7 +33,7 @@ def fill_auto_keys(config: Config, folder: RunFolder, stored: Config | None) -> 
     run.dir = None if run.dir is None else str(folder.path)
     if run.init_from is not None:
         source = user_path(run.init_from, "run.init_from").resolve()
-        # Given again, `init_from=outputs/latest` has come to mean this very run.
+        # When the command is repeated, `init_from=outputs/latest` points at this run itself.
         is_itself = stored is not None and source.is_relative_to(folder.path)
         run.init_from = stored.run.init_from if stored and is_itself else str(source)
     if stored and config.trainer.precision == "auto":
@@ -45,7 +48,7 @@ def fill_auto_keys(config: Config, folder: RunFolder, stored: Config | None) -> 
 
 
 def with_absolute_paths(config: Config) -> Config:
-    """A copy that names the same data from any folder."""
+    """A copy whose paths do not depend on the current folder."""
     config = copy.deepcopy(config)
     for node in config.nodes():
         node.make_paths_absolute()

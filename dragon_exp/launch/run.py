@@ -12,7 +12,7 @@ from dragon_exp.config.tags import data_keys, result_keys
 from dragon_exp.errors import RunError, UsageError
 from dragon_exp.launch import local_ranks
 from dragon_exp.launch.check_config import check_config
-from dragon_exp.launch.cluster import Launcher, find_launcher, follow_parent
+from dragon_exp.launch.cluster import Launcher, exit_with_parent, find_launcher
 from dragon_exp.launch.resolve_config import resolve_config
 from dragon_exp.runs.console import log, logging_to
 from dragon_exp.runs.folder import RunFolder
@@ -36,8 +36,8 @@ def launch(composed: Mapping[Any, Any] | Config, signals: Signals | None = None)
     from dragon_exp.launch.open_run import open_run
 
     with _claim_folder(config) as folder:
-        config, layout = resolve_config(config, folder, this_machine())
-        with open_run(config, layout, folder, started) as job:
+        config, layout, stored = resolve_config(config, folder, this_machine())
+        with open_run(config, layout, stored, folder, started) as job:
             if job:  # there is none if the run has finished already
                 with signals.listening(), recording_failure(folder):
                     local_ranks.fit_on_ranks(job, signals)
@@ -59,6 +59,7 @@ def _external_launcher(config: Config) -> Launcher | None:
 
 
 def _claim_folder(config: Config) -> AbstractContextManager[RunFolder]:
+    """Choose the run's folder. A requeued SLURM job finds it again by these settings."""
     settings = {"command": "train"} | result_keys(config) | data_keys(config)
     return RunFolder.claimed(config.run, settings)
 
@@ -66,9 +67,9 @@ def _claim_folder(config: Config) -> AbstractContextManager[RunFolder]:
 def _as_launched_rank(
     config: Config, launcher: Launcher, started: float, signals: Signals
 ) -> Result:
-    """Rank 0 names the run, checks it and holds its folder; the others take its word."""
+    """`launch` under torchrun or srun. Rank 0 opens the run, and broadcasts its job or error."""
     if "TORCHELASTIC_RUN_ID" in os.environ:
-        follow_parent()
+        exit_with_parent()
     from dragon_exp.hardware.devices import this_machine
     from dragon_exp.launch import rendezvous
     from dragon_exp.launch.open_run import open_run
@@ -106,6 +107,7 @@ def _as_launched_rank(
 
 @contextmanager
 def recording_failure(folder: RunFolder, rank: int | None = None) -> Iterator[None]:
+    """Write an error into the run's log and summary, and raise it as a `RunError`."""
     try:
         yield
     except Exception as error:

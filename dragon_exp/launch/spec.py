@@ -1,4 +1,4 @@
-"""spec.json: what a config became on this machine."""
+"""Build spec.json: the sizes, layout, kernels and versions of a run on this machine."""
 
 import dataclasses
 import platform
@@ -73,7 +73,7 @@ def build_spec(
 
 
 def state_layout(config: Config, model: nn.Module) -> dict[str, Any] | None:
-    """Each layer's state for one row."""
+    """The shape of each layer's recurrent state, for one row."""
     if not isinstance(model, Stateful):
         return None
     layers = []
@@ -86,7 +86,7 @@ def state_layout(config: Config, model: nn.Module) -> dict[str, Any] | None:
 def _lowbit(
     config: Config, layout: Layout, model: nn.Module, dataset: Dataset
 ) -> dict[str, Any] | None:
-    """With what a rank saves for one micro-batch, if anything is quantized: that takes a trace."""
+    """The low-bit settings. A quantized run is also traced, to list the tensors that it saves."""
     spec = describe_lowbit(config, model)
     if spec is None or config.model.quant == QuantConfig():
         return spec
@@ -106,7 +106,7 @@ def _versions() -> dict[str, str]:
 
 
 def _git() -> dict[str, Any] | None:
-    """The commit of the folder that the command was given in."""
+    """The commit that the current folder has checked out."""
     command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
     try:
         found = subprocess.run(command, capture_output=True, text=True, check=True, timeout=5)

@@ -1,6 +1,6 @@
-"""A stored config is data, since it may be someone else's.
+"""Make a run's config.yaml safe to compose, since the run may be someone else's.
 
-It does not read the environment, choose where files are written, or bring other configs with it.
+It may not read the environment, choose where files are written, or include other configs.
 """
 
 import os
@@ -10,13 +10,7 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from dragon_exp.config.compose import (
-    Sources,
-    escaped,
-    key_of,
-    primary_config,
-    unescaped,
-)
+from dragon_exp.config.compose import Sources, escaped, key_of, primary_config, unescaped
 from dragon_exp.config.hydra_errors import explained
 from dragon_exp.config.parse import parse
 from dragon_exp.config.sections import RunConfig
@@ -28,7 +22,7 @@ from dragon_exp.runs.folder import RunFolder
 
 
 def with_stored_config(sources: Sources, overrides: Sequence[str], trust_code: bool) -> Sources:
-    """If the primary config is a run's, sources that hold it in memory, made safe to compose."""
+    """If the primary config is a run's, return sources that hold a safe copy of it."""
     folder, name = primary_config(sources)
     file = folder / f"{name}.yaml"
     if not file.is_file() or (file.name != "config.yaml" and sources.config_path is None):
@@ -36,7 +30,7 @@ def with_stored_config(sources: Sources, overrides: Sequence[str], trust_code: b
     with explained():
         node: Any = OmegaConf.to_container(OmegaConf.create(read_yaml(file)))
     run = RunFolder(file.parent.resolve())
-    if not _is_a_runs(run, file, node):
+    if not _belongs_to_run(run, file, node):
         return sources
     if composes := node.keys() & {"defaults", "hydra"}:
         if trust_code:
@@ -46,7 +40,7 @@ def with_stored_config(sources: Sources, overrides: Sequence[str], trust_code: b
         if escaped(unescaped(value)) != value:
             raise _untrusted(file, f"has ${{...}} in {key}, which may read the environment")
 
-    if file.name == "config.yaml" and "run" not in node:  # its last section
+    if file.name == "config.yaml" and "run" not in node:  # `run` is the last section
         raise UsageError(f"The stored config {file} is empty or cut short. Restore it.")
     dropped = ["data.cache_dir"]
     if file.name == "config.yaml" and _relocate(node, run):
@@ -62,13 +56,13 @@ def with_stored_config(sources: Sources, overrides: Sequence[str], trust_code: b
     return Sources(sources.config_dir, stored=node)
 
 
-def _is_a_runs(run: RunFolder, file: Path, node: dict[str, Any]) -> bool:
-    """By any of a run's files beside it, or by the name and absolute root that a launch stores."""
+def _belongs_to_run(run: RunFolder, file: Path, node: dict[str, Any]) -> bool:
+    """Whether a run's files are beside the config, or it has a resolved run.name and run.root."""
     files = (run.spec_file, run.summary_file, run.metrics_file, *run.checkpoints.glob("step-*"))
     keys = flattened(node)
-    is_settled = keys.get("run.name") and Path(str(keys.get("run.root"))).is_absolute()
-    is_whole = file.name == "config.yaml" and "defaults" not in node
-    return any(each.exists() for each in files) or bool(is_whole and is_settled)
+    is_resolved = keys.get("run.name") and Path(str(keys.get("run.root"))).is_absolute()
+    is_complete = file.name == "config.yaml" and "defaults" not in node
+    return any(each.exists() for each in files) or bool(is_complete and is_resolved)
 
 
 def _untrusted(file: Path, problem: str) -> UsageError:
@@ -76,7 +70,7 @@ def _untrusted(file: Path, problem: str) -> UsageError:
 
 
 def _relocate(node: dict[str, Any], folder: RunFolder) -> bool:
-    """Make the `run` keys lead to where the run is now, and nowhere else. Whether it has moved."""
+    """Point run.root, run.name and run.dir at `folder`. Returns whether the run has moved."""
     stored = node["run"]
     if isinstance(stored, dict):
         stored = {key: stored[key] for key in ("root", "name", "dir") if key in stored}

@@ -14,7 +14,8 @@ from dragon_exp.data.contracts import Dataset
 from dragon_exp.errors import UsageError
 from dragon_exp.hardware.devices import this_machine
 from dragon_exp.launch.check_config import check_config
-from dragon_exp.launch.compose_config import compose_config, find_source
+from dragon_exp.launch.compose_config import compose_config
+from dragon_exp.launch.starting_weights import find_source
 
 MOST_RANKS, MOST_TOKENS = 2**16, 2**22
 

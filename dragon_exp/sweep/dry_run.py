@@ -7,8 +7,9 @@ import torch
 from dragon_exp.config.layout import Machine, resolve_layout
 from dragon_exp.config.schema import Config
 from dragon_exp.data.build import build_dataset
-from dragon_exp.launch.check_run import check_launch, check_mode, find_start, has_other_data
+from dragon_exp.launch.check_run import check_launch, check_mode, has_other_data
 from dragon_exp.launch.resolve_config import fill_auto_keys
+from dragon_exp.launch.starting_weights import find_start
 from dragon_exp.models.build import check_weights
 from dragon_exp.runs.console import silenced
 from dragon_exp.runs.folder import RunFolder

@@ -1,0 +1,32 @@
+"""Find the weights that a run starts from. Imports torch only to read a BDH state dict."""
+
+from dragon_exp.config.paths import user_path
+from dragon_exp.config.schema import Config
+from dragon_exp.errors import UsageError
+from dragon_exp.models.dragon.config import DragonConfig
+from dragon_exp.runs.checkpoints import Checkpoint, newest_whole
+from dragon_exp.runs.folder import RunFolder
+from dragon_exp.runs.stored import StoredModel, find_stored, is_torch_file
+
+
+def find_start(config: Config, folder: RunFolder) -> tuple[Checkpoint | None, StoredModel | None]:
+    """The checkpoint to continue from and its weights. Without one, run.init_from's weights."""
+    if checkpoint := newest_whole(folder.checkpoints):
+        return checkpoint, StoredModel.of(checkpoint)
+    return None, None if config.run.init_from is None else find_source(config)
+
+
+def find_source(config: Config) -> StoredModel:
+    """The run, checkpoint, export or BDH state dict that run.init_from names."""
+    assert config.run.init_from is not None
+    path = user_path(config.run.init_from, "run.init_from").resolve()
+    if not is_torch_file(path):
+        try:
+            return find_stored(config.run.init_from)
+        except UsageError as error:
+            raise UsageError(f"run.init_from: {error}") from None
+    from dragon_exp.models.dragon import bdh
+
+    weights = bdh.read_state_dict(path)
+    described = Config(model=DragonConfig(**bdh.sizes(weights), dropout=bdh.DROPOUT))
+    return StoredModel(path, "bdh", described, 0, len(weights["embed.weight"]), None, None)
