@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-from hydra.core.plugins import Plugins
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf.errors import OmegaConfBaseException
 
@@ -22,22 +21,12 @@ _BAD_INPUT = (
 )
 
 
-def _has(extra: str) -> bool:
-    plugins = Plugins.instance().discover()
-    return any(extra in plugin.__module__ for plugin in plugins)
-
-
 @contextmanager
 def explained(overrides: Sequence[str] = (), groups: Iterable[str] = ()) -> Iterator[None]:
     try:
         yield
     except MissingConfigException as error:
         group, _, choice = (error.missing_cfg_file or "").rpartition("/")
-        for extra in ("optuna", "submitit"):
-            if group.startswith("hydra/") and choice.startswith(extra) and not _has(extra):
-                raise UsageError(
-                    f"{group}={choice} needs an extra. In the checkout: pip install '.[{extra}]'"
-                ) from None
         given = dict(override.lstrip("+").partition("=")[::2] for override in overrides)
         if group.partition("/")[0] == "data" and re.search("[./]", given.get("data", "")):
             raise UsageError(f"For your own files, write data.path={given['data']}.") from None

@@ -1,7 +1,7 @@
 """A sweep's overrides: which are fixed, and the values that the others take."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +14,8 @@ from dragon_exp.config.compose import Sources, choices_of, key_of, quote
 from dragon_exp.config.parse import alternatives, hint_of
 from dragon_exp.errors import UsageError
 
+# Runs a batch of points, each a list of overrides, and returns their losses.
+Evaluate = Callable[[Sequence[Sequence[str]]], list[float]]
 # They name the folder of a whole sweep or bundle, so a comma in them is only a comma.
 FOLDER_KEYS = ("run.root", "run.name", "run.dir")
 _FUNCTION = re.compile(r"(choice|range|interval|glob|tag|sort|shuffle|int|float)\(.*\)")

@@ -59,14 +59,14 @@ def run_sweep(
     """Bad input raises `UsageError` before any job starts. A job's failure is in the result."""
     refuse_launchers("sweep")
     sources = dataclasses.replace(sources, multirun=True)
-    config, fixed, axes = _read(overrides, sources)
+    config, fixed, axes = read_sweep(overrides, sources)
     run = parse({"run": resolve(config.get("run") or {})}).run
     settings = {"command": "sweep", "file": sources.config_name, "overrides": list(overrides)}
     with ExitStack() as stack:
         folder = stack.enter_context(RunFolder.claimed(run, settings))
         config.hydra.sweep.dir = escaped(str(folder.path))
         runner: Pool | Submitter = Pool(side_by_side)
-        if not config.hydra.launcher._target_.endswith(".BasicLauncher"):
+        if not config.hydra.launcher.get("_target_", "").endswith(".BasicLauncher"):
             runner = Submitter(config)
             if side_by_side != 1:
                 raise UsageError("--jobs has no effect beside hydra/launcher. Remove one of them.")
@@ -78,7 +78,9 @@ def run_sweep(
     )
 
 
-def _read(overrides: Sequence[str], sources: Sources) -> tuple[DictConfig, list[str], list[Axis]]:
+def read_sweep(
+    overrides: Sequence[str], sources: Sources
+) -> tuple[DictConfig, list[str], list[Axis]]:
     """The config with its `hydra` node, what all jobs share, and what is swept."""
     fixed, _ = split(overrides, sources)
     own = [each for each in fixed if key_of(each).startswith(("hydra.", "hydra/"))]

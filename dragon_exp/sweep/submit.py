@@ -1,20 +1,20 @@
-"""Run a sweep's jobs through Hydra's submitit launcher: as a SLURM array, or on this machine."""
+"""Run a sweep's jobs through submitit: as a SLURM array, or on this machine."""
 
-import copy
 import os
 import re
 import shutil
 import signal
 import sys
+import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib.util import find_spec
 from types import FrameType
 from typing import Any
 
-from hydra.core.plugins import Plugins
-from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf import DictConfig
 
 from dragon_exp.config.layout import Machine
 from dragon_exp.config.schema import Config
@@ -23,45 +23,55 @@ from dragon_exp.launch.run import launch
 from dragon_exp.runs.console import log
 from dragon_exp.runs.folder import RunFolder
 from dragon_exp.signals import Signals
-from dragon_exp.sweep.search import hydra_context
+from dragon_exp.sweep.hydra_options import missing_extra, read_options
 from dragon_exp.sweep.status import JobStatus
+
+_CLUSTERS = {"LocalLauncher": "local", "SlurmLauncher": "slurm"}  # by the end of `_target_`
+# submitit takes these as they are, and any other parameter with the cluster's name before it.
+_UNPREFIXED = {
+    *("name", "timeout_min", "nodes", "tasks_per_node"),
+    *("cpus_per_task", "gpus_per_node", "mem_gb", "stderr_to_stdout"),
+}
 
 
 class Submitter:
     """Does for a cluster what `Pool` does for this machine. `config` has the `hydra` node."""
 
     def __init__(self, config: DictConfig) -> None:
-        self._config = OmegaConf.masked_copy(copy.deepcopy(config), "hydra")
-        node = self._config.hydra
-        self._options, self._is_local = node.launcher, "LocalLauncher" in node.launcher._target_
-        if "submitit_launcher" not in node.launcher._target_:
+        choice = f"hydra/launcher={config.hydra.runtime.choices['hydra/launcher']}"
+        config.hydra.job.name = "dragon_exp"
+        self._options = read_options(config.hydra.launcher, "hydra.launcher")
+        self._cluster = _CLUSTERS.get(self._options.pop("_target_", "").rpartition(".")[2])
+        if self._cluster is None:
             raise UsageError(
-                f"hydra/launcher={node.runtime.choices['hydra/launcher']} is not supported. Use "
-                "submitit_slurm or submitit_local, or --jobs N to run jobs side by side."
+                f"{choice} is not supported. Use submitit_slurm or submitit_local, or --jobs N to "
+                "run jobs side by side."
             )
-        # A job makes its own folder and log, so Hydra is to make none.
-        node.job.name, node.job.chdir, node.output_subdir = "dragon_exp", False, None
-        node.sweep.subdir, node.sweeper = "", None
-        node.job_logging = {"version": 1, "root": None, "disable_existing_loggers": False}
+        if find_spec("submitit") is None:
+            raise missing_extra(choice, "submitit")
+        self._is_local = self._cluster == "local"
+        self._folder = self._options.pop("submitit_folder", None)
+        if self._folder is None:
+            raise UsageError("hydra.launcher.submitit_folder must name a folder for the logs.")
 
     def prepare(self, configs: Sequence[Config]) -> Machine:
         """The machine that a job will get."""
         options = self._options
-        tasks = options.tasks_per_node
-        if self._is_local and tasks * options.nodes > 1:
+        nodes, tasks = options.get("nodes", 1), options.get("tasks_per_node", 1)
+        is_launched = nodes * tasks > 1  # srun starts the ranks
+        if self._is_local and is_launched:
             raise UsageError(
                 "submitit_local runs a job as one task. Use parallel.devices=N in place of "
                 "hydra.launcher.tasks_per_node and nodes."
             )
-        gres = re.search(r"gpu(?::[^:,]*)??(?::(\d+))?(?:,|$)", options.get("gres") or "")
-        gpus = options.gpus_per_node or (options.get("gpus_per_task") or 0) * tasks
+        gres = re.search(r"gpu(?::[^:,]*)??(?::(\d+))?(?:,|$)", options.get("gres", ""))
+        gpus = options.get("gpus_per_node") or options.get("gpus_per_task", 0) * tasks
         gpus = gpus or (int(gres[1] or 1) if gres else 0)
         for parallel in (config.parallel for config in configs):
-            is_launched = tasks * options.nodes > 1
             fits = parallel.devices in ("auto", tasks) and parallel.name != "single"
-            if parallel.num_nodes != options.nodes or (is_launched and not fits):
+            if parallel.num_nodes != nodes or (is_launched and not fits):
                 raise UsageError(
-                    f"hydra.launcher asks for {options.nodes} node(s) of {tasks} task(s), which "
+                    f"hydra.launcher asks for {nodes} node(s) of {tasks} task(s), which "
                     f"parallel={parallel.name} does not fit. Make parallel.num_nodes and "
                     "parallel.devices match hydra.launcher.nodes and tasks_per_node."
                 )
@@ -70,7 +80,9 @@ class Submitter:
                 "submitit_slurm needs SLURM's sbatch. Give the command on a login node, or use "
                 "hydra/launcher=basic to run the jobs here."
             )
-        return Machine(gpus, bf16=True, launched=tasks if tasks * options.nodes > 1 else None)
+        with tempfile.TemporaryDirectory() as folder:  # a refused sweep must leave no folder
+            self._executor(folder)
+        return Machine(gpus, bf16=True, launched=tasks if is_launched else None)
 
     def run(self, configs: Sequence[Config], signals: Signals) -> Iterator[JobStatus]:
         """Yield each job's outcome as it ends. A signal stops them all."""
@@ -92,35 +104,33 @@ class Submitter:
                     yield self._outcome(job, RunFolder.of(config.run), is_stopping)
             is_stopping = bool(signals.received)
 
-    def _submit(self, configs: Sequence[Config]) -> list[Any]:
+    def _executor(self, folder: str) -> Any:
         import submitit
 
-        task = _Task(list(configs), list(sys.path))
-        launcher = Plugins.instance().instantiate_launcher(
-            hydra_context=hydra_context(task), task_function=task, config=self._config
-        )
-        jobs: list[Any] = []
-        map_array = submitit.AutoExecutor.map_array
-
-        # The launcher would wait for the jobs in order, and give up on all when one is killed.
-        def keep(*arguments: Any) -> list[Any]:
-            jobs.extend(map_array(*arguments))
-            return []
-
-        submitit.AutoExecutor.map_array = keep  # type: ignore[assignment]
+        options = {
+            key if key in _UNPREFIXED else f"{self._cluster}_{key}": value
+            for key, value in self._options.items()
+        }
+        requeues = {key: options.pop(key) for key in list(options) if key.endswith("_num_timeout")}
         try:
-            launcher.launch([[str(index)] for index in range(len(configs))], 0)
+            executor = submitit.AutoExecutor(folder, self._cluster, **requeues)
+            executor.update_parameters(**options)
+        except (NameError, RuntimeError, ValueError) as error:  # NameError is an unknown key
+            cause = str(error).partition("\n")[0]
+            raise UsageError(f"Cannot set up hydra.launcher: {cause}") from None
+        return executor
+
+    def _submit(self, configs: Sequence[Config]) -> list[Any]:
+        try:
+            return self._executor(self._folder).map_array(_Task(list(sys.path)), configs)
         except (RuntimeError, ValueError, OSError) as error:
             raise RunError(f"Cannot submit the jobs: {error}") from None
-        finally:
-            del submitit.AutoExecutor.map_array  # it is inherited
-        return jobs
 
     def _outcome(self, job: Any, folder: RunFolder, was_stopped: bool) -> JobStatus:
         # A cluster's disk may show the result late, and submitit waits for it.
         if job.paths.result_pickle.exists() or not (self._is_local or was_stopped):
             with suppress(Exception):
-                return JobStatus.of(folder, job.results()[0].return_value)
+                return JobStatus.of(folder, job.results()[0])
         outcome = JobStatus.of(folder)
         if outcome.status in ("finished", "failed") or (
             was_stopped and outcome.status != "running"
@@ -146,26 +156,25 @@ class _AllSignals(Signals):
 
 @dataclass
 class _Task:
-    """Goes to the node. It is Hydra's config loader too, so that what was checked is what runs."""
+    """What submitit runs on the node. It gets a checked config, and composes none of its own."""
 
-    configs: list[Config]
-    path: list[str]
+    path: list[str]  # the submitting process's sys.path
 
-    def load_sweep_config(self, config: DictConfig, overrides: list[str]) -> DictConfig:
-        config = copy.deepcopy(config)
-        with open_dict(config):
-            config.index = int(overrides[0])
-        return config
+    def checkpoint(self, config: Config) -> Any:
+        """submitit calls this to requeue the job."""
+        import submitit
 
-    def __call__(self, chosen: Mapping[str, int]) -> str | None:
-        """Returns the error, if any."""
+        return submitit.helpers.DelayedSubmission(self, config)
+
+    def __call__(self, config: Config) -> str | None:
+        """Train, and return the error, if any."""
         import submitit
 
         sys.path += [folder for folder in self.path if folder not in sys.path]
         signals = _AllSignals()
         try:
             with signals.listening():
-                result = launch(self.configs[chosen["index"]], signals)
+                result = launch(config, signals)
         except (RunError, UsageError) as error:
             return str(error)
         requeue = signal.Signals[f"SIG{submitit.JobEnvironment.USR_SIG}"]

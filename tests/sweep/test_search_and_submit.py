@@ -1,4 +1,4 @@
-"""Hydra's Optuna sweeper and submitit launcher."""
+"""Sweeps that Optuna steers, or that submitit runs."""
 
 import math
 import os
@@ -32,7 +32,8 @@ def test_a_search_follows_optuna_past_a_diverged_trial_and_repeats_nothing(lab):
     }
 
     # Optuna by itself, told the same losses, asks for the same points.
-    study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=1, n_startup_trials=5))
+    sampler = optuna.samplers.TPESampler(seed=1, n_startup_trials=5, multivariate=False)
+    study = optuna.create_study(sampler=sampler)
     study.optimize(lambda trial: losses[trial.suggest_float("lr", 1e-3, 1e25, log=True)], 7)
     found = yaml.safe_load((lab.folder / "sweep" / "optimization_results.yaml").read_text())
     assert found["best_params"] == {"optimizer.lr": study.best_params["lr"]}
@@ -49,7 +50,7 @@ def test_a_search_goes_on_past_values_that_do_not_fit(lab, capsys):
     storage = f"sqlite:///{lab.folder}/study.db"
     trials += [f"hydra.sweeper.storage={storage}", "hydra.sweeper.study_name=s"]
     assert sweep(lab, *space, *trials, "trainer.max_steps=2") == 1
-    study = optuna.load_study("s", storage)
+    study = optuna.load_study(study_name="s", storage=storage)
     assert (len(study.trials), study.best_params) == (6, {"model.n_neurons": 64})
     assert statuses(lab.folder / "sweep") == {"n_neurons=64": "finished"}
     assert re.search(r"n_neurons=70 +failed", capsys.readouterr().out)
