@@ -15,7 +15,7 @@ import pytest
 import yaml
 
 from dragon_exp.cli import main
-from dragon_exp.config.compose import SWEEPS
+from dragon_exp.config.compose import CONF, SWEEPS
 from dragon_exp.config.sections import RunConfig
 from dragon_exp.runs.folder import RunFolder
 from dragon_exp.sweep.local import share_gpus
@@ -202,6 +202,17 @@ def test_the_wheel_has_the_ready_sweeps(lab, site):
     assert folder.is_relative_to(site.path)
     assert site.python(lab.folder, "-m", "dragon_exp", "--version").strip() == version("dragon-exp")
     assert {file.name for file in folder.glob("*.yaml")} == {f.name for f in SWEEPS.glob("*.yaml")}
+
+
+def test_the_wheel_has_every_module_and_preset_and_nothing_else(site):
+    def files(folder):
+        kept = (file for file in folder.rglob("*") if file.suffix in (".py", ".yaml", ".typed"))
+        return {file.relative_to(folder) for file in kept}
+
+    expected = files(CONF.with_name("dragon_exp"))
+    expected |= {folder.name / file for folder in (CONF, SWEEPS) for file in files(folder)}
+    assert Path("conf/hydra/sweeper/sampler/tpe.yaml") in expected
+    assert files(site.path) == {"dragon_exp" / file for file in expected}
 
 
 BAD = {
