@@ -14,12 +14,12 @@ from dragon_exp.data.contracts import Dataset, Described
 from dragon_exp.errors import UsageError
 from dragon_exp.launch.check_run import check_folder, check_launch, has_other_data
 from dragon_exp.launch.spec import build_spec
-from dragon_exp.runs.checkpoints import Checkpoint, tidy
+from dragon_exp.runs.checkpoints import Checkpoint, clean_up
 from dragon_exp.runs.console import log, logging_to
-from dragon_exp.runs.files import point, system_reason
+from dragon_exp.runs.files import system_reason, update_link
 from dragon_exp.runs.folder import RunFolder
 from dragon_exp.runs.job import Job
-from dragon_exp.runs.rows import keep_rows
+from dragon_exp.runs.rows import truncate_rows
 from dragon_exp.seeds import restoring_generators
 
 
@@ -75,17 +75,17 @@ def _write_folder(job: Job, spec: dict[str, Any]) -> None:
     """Store the config and spec, and drop what follows the checkpoint: those steps run again."""
     config, folder, checkpoint = job.config, job.folder, job.checkpoint
     run_id = folder.spec()["id"] if folder.spec_file.is_file() else secrets.token_hex(6)
-    folder.describe(config, {"id": run_id, **spec})
+    folder.write_config(config, {"id": run_id, **spec})
     step = checkpoint.step if checkpoint else 0
     start = {"status": "running", "stop_reason": None, "step": step, "error": None}
     folder.update_summary(**{"last": {}, "best": {}} | folder.summary() | start)
-    tidy(folder.checkpoints, checkpoint)
+    clean_up(folder.checkpoints, checkpoint)
     recorded = step if checkpoint and not checkpoint.owes_validation else step - 1
     for file in (folder.metrics_file, folder.samples_file):
-        keep_rows(file, recorded)
+        truncate_rows(file, recorded)
     root = Path(config.run.root)
     if folder.path.is_relative_to(root.resolve()) and folder.path != root.resolve():
-        point(root / "latest", folder.path)
+        update_link(root / "latest", folder.path)
 
 
 def _log_header(job: Job, spec: dict[str, Any], dataset: Dataset) -> None:

@@ -4,14 +4,14 @@ from dragon_exp.config.paths import user_path
 from dragon_exp.config.schema import Config
 from dragon_exp.errors import UsageError
 from dragon_exp.models.dragon.config import DragonConfig
-from dragon_exp.runs.checkpoints import Checkpoint, newest_whole
+from dragon_exp.runs.checkpoints import Checkpoint, newest_intact
 from dragon_exp.runs.folder import RunFolder
 from dragon_exp.runs.stored import StoredModel, find_stored, is_torch_file
 
 
 def find_start(config: Config, folder: RunFolder) -> tuple[Checkpoint | None, StoredModel | None]:
     """The checkpoint to continue from and its weights. Without one, run.init_from's weights."""
-    if checkpoint := newest_whole(folder.checkpoints):
+    if checkpoint := newest_intact(folder.checkpoints):
         return checkpoint, StoredModel.of(checkpoint)
     return None, None if config.run.init_from is None else find_source(config)
 

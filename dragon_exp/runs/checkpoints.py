@@ -20,7 +20,7 @@ from dragon_exp.config.parse import parse
 from dragon_exp.config.sections import CheckpointConfig
 from dragon_exp.errors import UsageError
 from dragon_exp.runs.console import log
-from dragon_exp.runs.files import point, read_json, sync, write_json
+from dragon_exp.runs.files import read_json, sync, update_link, write_json
 from dragon_exp.runs.folder import RunFolder, check_format
 
 CHECKPOINT_FORMAT = 1
@@ -108,7 +108,7 @@ def list_checkpoints(folder: Path) -> list[Checkpoint]:
     return [Checkpoint(folder / name) for *_, name in order]
 
 
-def newest_whole(folder: Path) -> Checkpoint | None:
+def newest_intact(folder: Path) -> Checkpoint | None:
     """The newest undamaged checkpoint, or None if the folder has none at all."""
     checkpoints = list_checkpoints(folder)
     for checkpoint in reversed(checkpoints):
@@ -134,7 +134,7 @@ def has_saved(run: RunFolder) -> bool:
         return any(re.fullmatch(rf"\S+ \S+ {SAVED} step-\S+\s*".encode(), line) for line in lines)
 
 
-def tidy(folder: Path, resumed: Checkpoint | None) -> None:
+def clean_up(folder: Path, resumed: Checkpoint | None) -> None:
     """Remove what a killed writer left, and set aside the damaged checkpoints after `resumed`."""
     for leftover in folder.glob(".step-*"):
         shutil.rmtree(leftover)
@@ -144,7 +144,7 @@ def tidy(folder: Path, resumed: Checkpoint | None) -> None:
         shutil.rmtree(aside, ignore_errors=True)
         damaged.path.rename(aside)
     if resumed:
-        point(folder / "last", resumed.path)
+        update_link(folder / "last", resumed.path)
 
 
 def staging(path: Path) -> Path:
@@ -186,9 +186,9 @@ def prune(folder: Path, config: CheckpointConfig) -> None:
     checkpoints = list_checkpoints(folder)
     losses = {each: loss for each in checkpoints if (loss := _val_loss(each)) is not None}
     best = sorted(losses, key=losses.__getitem__)[: config.keep_best]
-    point(folder / "last", checkpoints[-1].path)
+    update_link(folder / "last", checkpoints[-1].path)
     if best:
-        point(folder / "best", best[0].path)
+        update_link(folder / "best", best[0].path)
     else:
         (folder / "best").unlink(missing_ok=True)
     for checkpoint in checkpoints[: -config.keep_last]:

@@ -67,7 +67,7 @@ def read_json(path: Path) -> Any:
     return json.loads(path.read_bytes())
 
 
-def point(link: Path, target: Path) -> None:
+def update_link(link: Path, target: Path) -> None:
     """Make `link` a relative link to `target`. A disk that has no links goes without."""
     with suppress(OSError), replacing(link) as temporary:
         temporary.symlink_to(os.path.relpath(target.resolve(), link.parent.resolve()))

@@ -59,7 +59,7 @@ def _is_named_by_slurm(run: RunConfig) -> bool:
     return is_unnamed and bool(os.environ.get("SLURM_JOB_ID"))
 
 
-def appears(path: Path) -> bool:
+def wait_for_file(path: Path) -> bool:
     """Wait for a file that another node has made."""
     deadline = time.monotonic() + NFS_SECONDS
     while not path.exists():
@@ -175,7 +175,7 @@ class RunFolder:
         check_format(self.path, version, RUN_FORMAT)
         return spec
 
-    def describe(self, config: Config, spec: dict[str, Any]) -> None:
+    def write_config(self, config: Config, spec: dict[str, Any]) -> None:
         write_json(self.spec_file, {"run_format": RUN_FORMAT, **spec})
         write_text(self.config_file, to_yaml(config))
 

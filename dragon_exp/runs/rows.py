@@ -50,7 +50,7 @@ def append_row(path: Path, row: Mapping[str, Any]) -> Row:
     return plain
 
 
-def keep_rows(path: Path, through: int) -> None:
+def truncate_rows(path: Path, through: int) -> None:
     """Drop the rows after step `through`, which a resumed run is about to write again."""
     if path.exists():
         kept = (row for row in iter_rows(path) if row["step"] <= through)

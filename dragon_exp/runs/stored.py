@@ -12,7 +12,7 @@ from dragon_exp.config.paths import user_path
 from dragon_exp.config.schema import Config
 from dragon_exp.config.sections import RunConfig
 from dragon_exp.errors import UsageError
-from dragon_exp.runs.checkpoints import MANIFEST, TOKENIZER, Checkpoint, has_saved, newest_whole
+from dragon_exp.runs.checkpoints import MANIFEST, TOKENIZER, Checkpoint, has_saved, newest_intact
 from dragon_exp.runs.folder import RunFolder, check_format
 
 EXPORT_FORMAT = 2  # 2 has packed matrices. A file without any is still format 1.
@@ -74,7 +74,7 @@ def _find_stored(name: str | Path, path: Path) -> StoredModel:
             raise UsageError(f"{name} is damaged: {damage}. Name another checkpoint.")
         return StoredModel.of(Checkpoint(path))
     folder = RunFolder(path)
-    if checkpoint := newest_whole(folder.checkpoints if folder.checkpoints.is_dir() else path):
+    if checkpoint := newest_intact(folder.checkpoints if folder.checkpoints.is_dir() else path):
         return StoredModel.of(checkpoint)
     if folder.holds_run() and has_saved(folder):
         raise UsageError(f"The checkpoints of {name} were removed. Restore one, or name an export.")

@@ -23,7 +23,7 @@ from dragon_exp.optim.groups import Groups
 from dragon_exp.parallel.base import Strategy, build_strategy
 from dragon_exp.parallel.ranks import Ranks
 from dragon_exp.runs.console import logging_to, silenced
-from dragon_exp.runs.folder import appears
+from dragon_exp.runs.folder import wait_for_file
 from dragon_exp.runs.job import Job
 from dragon_exp.runs.stored import StoredModel
 from dragon_exp.signals import Signals
@@ -80,7 +80,7 @@ def _shared_dataset(job: Job, ranks: Ranks) -> Dataset:
     """The data, once every rank has found what rank 0 did. Otherwise all fail together."""
     problem = None
     needed = [job.folder.config_file, *([job.checkpoint.path] if job.checkpoint else [])]
-    if missing := next((path for path in needed if not appears(path)), None):
+    if missing := next((path for path in needed if not wait_for_file(path)), None):
         problem = f"does not find {missing}. Put run.dir on a disk that all nodes share."
     else:
         try:

@@ -46,7 +46,7 @@ def copy(lab, shared_lab):
         config.schedule.total_steps = config.trainer.max_steps
         spec = folder.spec()
         spec["data"]["fingerprint"] = fingerprint or spec["data"]["fingerprint"]
-        folder.describe(config, spec)
+        folder.write_config(config, spec)
         assert folder.config_file.read_text() == to_yaml(config)
         folder.update_summary(last=folder.summary()["last"] | {"val/loss": loss})
         return folder

@@ -223,7 +223,7 @@ def test_all_nodes_end_alike(troubles, case, expected):
 
 def test_a_folder_that_never_appears_is_given_up(tmp_path, monkeypatch):
     monkeypatch.setattr(folder, "NFS_SECONDS", 0.1)
-    assert not folder.appears(tmp_path / "run" / "config.yaml")
+    assert not folder.wait_for_file(tmp_path / "run" / "config.yaml")
 
 
 @pytest.mark.parametrize(

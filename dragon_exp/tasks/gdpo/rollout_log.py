@@ -4,7 +4,7 @@ from typing import Any, cast
 
 from dragon_exp.runs.console import log
 from dragon_exp.runs.media import Table
-from dragon_exp.runs.rows import append_row, keep_rows
+from dragon_exp.runs.rows import append_row, truncate_rows
 from dragon_exp.tasks.gdpo.config import ROLLOUTS_FILE
 from dragon_exp.tasks.gdpo.task import Gdpo
 from dragon_exp.training.callbacks.base import Order, StepCallback
@@ -19,7 +19,7 @@ class RolloutLog(StepCallback):
     def on_fit_start(self, *_: Any) -> None:
         module, config = self.module, self.module.config
         self.file = module.folder.path / ROLLOUTS_FILE
-        keep_rows(self.file, module.step - module.owes_validation)
+        truncate_rows(self.file, module.step - module.owes_validation)
         if getattr(config.model, "dropout", 0):
             log.info("task=gdpo turns dropout off. model.dropout is only passed on to later runs.")
         if config.run.init_from is None and not module.step:
