@@ -63,8 +63,8 @@ __all__ = [
     "train",
 ]
 
-# Those that need no torch come first.
-_HOMES = [
+# The modules to search for a public name. Those that need no torch come first.
+_MODULES = [
     "errors",
     "api",
     "data.contracts",
@@ -77,8 +77,8 @@ _HOMES = [
 
 
 def __getattr__(name: str) -> Any:
-    for home in _HOMES if name in __all__ else []:
-        module = importlib.import_module(f"{__name__}.{home}")
+    for path in _MODULES if name in __all__ else []:
+        module = importlib.import_module(f"{__name__}.{path}")
         if hasattr(module, name):
             return getattr(module, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -22,9 +22,9 @@ def suggest(word: str, options: Iterable[str]) -> str:
 
 
 def _likeness(word: str, option: str) -> float:
-    """That of the least alike parts, since sharing `optimizer.` makes no two keys near."""
+    """From 0 to 1. The least alike dotted part decides, so a shared `optimizer.` adds nothing."""
     parts = [re.split("[./]", each.lower()) for each in (word, option)]
-    if len(parts[0]) != len(parts[1]):  # as with `optimizer_lr`, where only a slip counts
+    if len(parts[0]) != len(parts[1]):  # such as `optimizer_lr`: only punctuation may differ
         return float(re.sub(r"[\W_]", "", word) == re.sub(r"[\W_]", "", option))
     return min(
         max(difflib.SequenceMatcher(None, a, b).ratio(), _NEAR * (len(a) > 2 and b.startswith(a)))
@@ -33,7 +33,7 @@ def _likeness(word: str, option: str) -> float:
 
 
 def require_unicode(text: str, what: str) -> None:
-    """Python passes on the bytes of an argument that it cannot decode as lone surrogates."""
+    """Refuse an argument that is not UTF-8. Python turns its bad bytes into lone surrogates."""
     if found := re.search("[\ud800-\udfff]", text):
         raise UsageError(
             f"{what} {text[:40]!a} is not UTF-8 at character {found.start() + 1}. Convert it, "

@@ -1,4 +1,4 @@
-"""Seeds that are functions of what they are for, so that no generator's state needs saving."""
+"""Each seed is computed from its purpose and step, so no generator's state needs saving."""
 
 import hashlib
 import random

@@ -1,4 +1,4 @@
-"""Signals ask a run to save and stop. The handler only takes note; the loop acts between passes."""
+"""A signal asks a run to save and stop. The handler records it; the loop acts between passes."""
 
 import os
 import signal
@@ -23,7 +23,7 @@ class Signals:
     def record(self, number: int, frame: FrameType | None = None) -> None:
         if not self.received:
             self.received, self._first_at = number, time.monotonic()
-        # One Ctrl-C can arrive twice, from the terminal and from a parent. A later one insists.
+        # A second Ctrl-C kills, but not within a second: the terminal and a parent both send one.
         elif number == signal.SIGINT and frame and time.monotonic() - self._first_at > 1:
             signal.signal(number, signal.SIG_DFL)
             os.kill(os.getpid(), number)

@@ -1,4 +1,4 @@
-"""Python's garbage collector during start-up, in processes that are ours alone.
+"""Slow the garbage collector during start-up. Only for our own processes, never a caller's.
 
 Importing torch and Lightning makes a million objects that never die. Searching them for cycles
 takes a third of the import, and half a second at each full collection and at exit.
@@ -18,7 +18,7 @@ def starting() -> None:
 
 
 def started() -> None:
-    """Collect as usual, but never search what exists now. Without `starting` it does nothing."""
+    """Undo `starting`, if it was called, and exempt all existing objects from collection."""
     if _usual:
         gc.freeze()
         gc.set_threshold(*_usual.pop())

@@ -1,4 +1,4 @@
-"""A run's state by parameter name, whatever the layout, and back."""
+"""Copy weights and optimizer state out of any layout by parameter name, and load them back."""
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -19,7 +19,7 @@ from dragon_exp.runs.checkpoints import Checkpoint
 _NUMBERS = {"int": int, "float": float, "bool": bool}
 
 
-def whole_state(strategy: Strategy) -> Iterator[tuple[str, str, Tensor]]:
+def _named_state(strategy: Strategy) -> Iterator[tuple[str, str, Tensor]]:
     """(key, parameter's name, whole tensor) for the weights and the optimizer's state."""
     for name, tensor in strategy.whole_weights():
         yield f"model/{name}", name, tensor
@@ -31,11 +31,8 @@ def whole_state(strategy: Strategy) -> Iterator[tuple[str, str, Tensor]]:
                 yield f"optimizer/{name}/{key}:{type(value).__name__}", name, number
             elif isinstance(value, Tensor):
                 is_part = key != "step" and value.shape == optimized.shape
-                yield (
-                    f"optimizer/{name}/{key}",
-                    name,
-                    strategy.whole(name, value) if is_part else value,
-                )
+                tensor = strategy.whole(name, value) if is_part else value
+                yield f"optimizer/{name}/{key}", name, tensor
             elif value is not None:
                 raise RunError(f"The optimizer's state {key!r} is not a tensor or a number.")
 
@@ -46,7 +43,7 @@ def take_snapshot(strategy: Strategy, sharded: bool) -> tuple[dict[str, Tensor],
     # A pipeline's ranks hold different tensors already; elsewhere each takes a slice of every one.
     sliced = sharded and ranks.world > 1 and strategy.layout.stages == 1
     mesh = DeviceMesh.from_group(ranks.control, "cpu") if sliced else None
-    for key, name, tensor in whole_state(strategy):
+    for key, name, tensor in _named_state(strategy):
         writes = strategy.writer(name) == ranks.rank
         if writes and name in strategy.groups.owners and key.startswith("model/"):
             finite &= bool(tensor.isfinite().all())
@@ -55,7 +52,7 @@ def take_snapshot(strategy: Strategy, sharded: bool) -> tuple[dict[str, Tensor],
         elif writes:
             mine[key] = host_copy(tensor)
     if not sharded:
-        mine = _on_rank_zero(strategy, mine)
+        mine = _gather_to_rank_zero(strategy, mine)
     return mine, not ranks.all_max([not finite])[0]
 
 
@@ -65,7 +62,7 @@ def gather_weights(strategy: Strategy) -> dict[str, Tensor]:
     mine = {
         name: host_copy(x) for name, x in weights if strategy.writer(name) == strategy.global_rank
     }
-    return _on_rank_zero(strategy, mine)
+    return _gather_to_rank_zero(strategy, mine)
 
 
 def load_optimizer(strategy: Strategy, reader: Reader) -> None:
@@ -87,7 +84,7 @@ def load_optimizer(strategy: Strategy, reader: Reader) -> None:
         strategy.optimizer.state[optimized][key] = value
 
 
-def _on_rank_zero(strategy: Strategy, mine: dict[str, Tensor]) -> dict[str, Tensor]:
+def _gather_to_rank_zero(strategy: Strategy, mine: dict[str, Tensor]) -> dict[str, Tensor]:
     """Every rank's tensors on rank 0. They travel one at a time, so no rank makes a second copy."""
     ranks = strategy.ranks
     listings = ranks.gather({key: (x.shape, x.dtype) for key, x in mine.items()})
@@ -116,7 +113,10 @@ class HasRankState(Protocol):
     """A task with state that is too large to send to rank 0, so each rank saves its own part."""
 
     def snapshot_rank_state(self, strategy: Strategy, copy: bool) -> Callable[[Path], None] | None:
-        """A function that writes the part into a folder. `copy` if training goes on meanwhile."""
+        """A function that writes this rank's part to a folder. With `copy`, it writes a copy.
+
+        `copy` is set when training continues during the write.
+        """
 
     def load_rank_state(self, strategy: Strategy, checkpoint: Checkpoint) -> None:
         """Read this rank's part, from files that any layout may have written."""

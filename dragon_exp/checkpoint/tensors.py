@@ -33,7 +33,7 @@ warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or
 def save_tensors(
     tensors: dict[str, Tensor], path: Path, header: dict[str, str] | None = None
 ) -> None:
-    """With a new file's usual permissions. safetensors would let only the owner read it."""
+    """Save with a new file's usual permissions. safetensors would let only the owner read it."""
     path.touch()
     mode = path.stat().st_mode
     save_file(tensors, path, header)
@@ -49,7 +49,7 @@ def write_full(folder: Path, tensors: Mapping[str, Tensor]) -> None:
 
 def write_sharded(folder: Path, tensors: Mapping[str, Tensor], group: Any) -> None:
     """Collective over `group`. When it returns on rank 0, every rank's file is complete."""
-    # The tensors are on the host. To copy ahead, torch would open cuda:0 from every rank.
+    # The tensors are on the host already, and copying ahead would open cuda:0 on every rank.
     writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
     dcp.save(dict(tensors), storage_writer=writer, process_group=group, no_dist=group is None)
 
@@ -62,7 +62,7 @@ class Reader:
         self.shards = _ShardReader(folder) if (folder / _METADATA).exists() else None
 
     def shapes(self, part: str) -> dict[str, torch.Size]:
-        """By each tensor's name. It reads no tensor."""
+        """Each tensor's shape by its name, without reading the tensor."""
         if self.shards:
             index: Any = self.shards.metadata.state_dict_metadata
             return {name: index[f"{part}/{name}"].size for name in _names(index, part)}
@@ -125,7 +125,7 @@ class _MetadataUnpickler(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         if module in ("pathlib", "pathlib._local") and name.endswith("Path"):
-            return lambda *_: None  # where it was first written, which is of no use
+            return lambda *_: None  # the folder that it was written to, which we do not need
         is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
         if is_dtype or (module, name) in self.RECORDS:
             return super().find_class(module, name)

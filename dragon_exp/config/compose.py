@@ -55,7 +55,7 @@ def group_choices() -> dict[str, list[str]]:
 
 def choices_of(group: str, sources: Sources) -> list[str]:
     """A group's choices that need no further keys, with the user's own."""
-    folders = [*_given(sources), CONF]
+    folders = [*_user_folders(sources), CONF]
     files = (file for folder in folders for file in (folder / group).glob("*.yaml"))
     return sorted({file.stem for file in files} - {"custom"})
 
@@ -90,18 +90,18 @@ def compose_with_hydra(
                 f"{key} has no effect: of Hydra's own keys, only the sweeper's and the launcher's "
                 "are read. For the output folder, set run.dir."
             )
-    typed = [_as_typed(override) for override in overrides]
+    typed = [_in_hydra_syntax(override) for override in overrides]
     if model is not None:
         ConfigStore.instance().store(group="model", name="_inherited", node=dict(model))
         typed.insert(0, "model=_inherited")
     primary, name = primary_config(sources)
-    others = [folder for folder in [*_given(sources), CONF] if folder != primary]
+    others = [folder for folder in [*_user_folders(sources), CONF] if folder != primary]
     search = ",".join(quote(f"file://{folder}") for folder in others)
-    with _own_hydra(primary), explained(overrides, group_choices()):
+    with _isolated_hydra(primary), explained(overrides, group_choices()):
         if sources.stored is not None:
             name, typed = _without_defaults(sources.stored, typed)
         elif (primary, name) != (CONF, "config"):
-            name, typed = _open_groups(primary, name, typed)
+            name, typed = _for_user_file(primary, name, typed)
         return hydra.compose(name, [*typed, f"hydra.searchpath=[{search}]"], True)
 
 
@@ -115,7 +115,7 @@ def resolve(config: Mapping[Any, Any]) -> dict[str, Any]:
 
 
 def escaped(value: Any) -> Any:
-    """A plain value whose text OmegaConf will not take for interpolations."""
+    """Escape each `${` in a plain value, so that OmegaConf sees no interpolation in it."""
     return _substitute(value, r"(\\*)\$\{", r"\1\1\\${")
 
 
@@ -143,13 +143,13 @@ def _register_schemas() -> None:
             store.store(group=group, name=f"base_{name}", node=to_dict(cls()))
 
 
-def _given(sources: Sources) -> list[Path]:
+def _user_folders(sources: Sources) -> list[Path]:
     return [_folder(path) for path in (sources.config_path, sources.config_dir) if path]
 
 
 def primary_config(sources: Sources) -> tuple[Path, str]:
     """The folder and the name of the config that composition starts from."""
-    name, given = sources.config_name.removesuffix(".yaml"), _given(sources)
+    name, given = sources.config_name.removesuffix(".yaml"), _user_folders(sources)
     named = user_path(f"{name}.yaml")
     if sources.config_path is not None:
         return given[0], name
@@ -167,7 +167,7 @@ def primary_config(sources: Sources) -> tuple[Path, str]:
     raise UsageError(f"There is no config {name}.yaml.{suggest(name, ready)}")
 
 
-def _open_groups(folder: Path, name: str, overrides: list[str]) -> tuple[str, list[str]]:
+def _for_user_file(folder: Path, name: str, overrides: list[str]) -> tuple[str, list[str]]:
     """The name and the overrides to compose a user's file with."""
     file = folder / f"{name}.yaml"
     if not file.is_file():
@@ -183,7 +183,7 @@ def _open_groups(folder: Path, name: str, overrides: list[str]) -> tuple[str, li
 
 
 def _without_defaults(node: Mapping[str, Any], overrides: list[str]) -> tuple[str, list[str]]:
-    """Let `parallel=fsdp` replace a node of a config that has no defaults list, as a run's."""
+    """Let `parallel=fsdp` replace a section of a config without a defaults list, like a run's."""
     chosen = {override.partition("=")[0] for override in overrides} & group_choices().keys()
     kept = {key: value for key, value in node.items() if key not in chosen}
     ConfigStore.instance().store(name="_stored", node=kept)
@@ -191,13 +191,13 @@ def _without_defaults(node: Mapping[str, Any], overrides: list[str]) -> tuple[st
 
 
 @contextmanager
-def _own_hydra(folder: Path) -> Iterator[None]:
+def _isolated_hydra(folder: Path) -> Iterator[None]:
     """Compose from `folder`, also inside a caller's own Hydra application."""
     instance = GlobalHydra.instance()
     callers, instance.hydra = instance.hydra, None
     Plugins.instance()  # registers Hydra's own sources
     sources = SourcesRegistry.instance().types
-    hydras, sources["file"] = sources["file"], FileSource
+    original_source, sources["file"] = sources["file"], FileSource
     try:
         with (
             hydra.initialize_config_dir(str(folder), version_base="1.3"),
@@ -206,7 +206,7 @@ def _own_hydra(folder: Path) -> Iterator[None]:
             warnings.simplefilter("ignore")
             yield
     finally:
-        GlobalHydra.instance().hydra, sources["file"] = callers, hydras
+        GlobalHydra.instance().hydra, sources["file"] = callers, original_source
 
 
 def _folder(path: str) -> Path:
@@ -220,8 +220,8 @@ def quote(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
 
 
-def _as_typed(override: str) -> str:
-    """Let schema keys go without a `+`, and text go without Hydra's quotes."""
+def _in_hydra_syntax(override: str) -> str:
+    """Add the `++` and the quotes that Hydra needs, so that users can leave them out."""
     key, equals, value = override.partition("=")
     if key.startswith("~"):
         return override
@@ -236,8 +236,8 @@ def _as_typed(override: str) -> str:
         return f"{key}={value}"  # `+experiment=x` is a habit from other Hydra projects
     hint = hint_of(key)
     if hint is None:
-        is_open = key.startswith(("groups.", "callbacks.")) or key.endswith("._target_")
-        return f"++{key}={value}" if is_open else override
+        may_be_new = key.startswith(("groups.", "callbacks.")) or key.endswith("._target_")
+        return f"++{key}={value}" if may_be_new else override
     is_literal = value == "null" or re.fullmatch(r"'.*'|\".*\"", value, re.DOTALL)
     if str in alternatives(hint) and not is_literal:
         value = quote(value)

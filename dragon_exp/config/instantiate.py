@@ -1,4 +1,4 @@
-"""Users' own classes, named by `_target_`."""
+"""Import and call a user's own class, named by `_target_`."""
 
 import inspect
 import logging
@@ -12,7 +12,7 @@ from dragon_exp.config.compose import escaped
 from dragon_exp.config.custom import Custom
 from dragon_exp.errors import UsageError
 
-# It would print its own account of a target that fails to load, before ours.
+# Hydra would print its own message about a target that fails to load, before ours.
 logging.getLogger("hydra.utils").addHandler(logging.NullHandler())
 
 
@@ -29,7 +29,7 @@ def load_target(node: Custom, key: str) -> tuple[Any, dict[str, Any]]:
 
 
 def _advice(error: BaseException) -> str:
-    """A module that was found may fail on a line of its own."""
+    """How to fix a failed import: correct a line of the module, or put it on the path."""
     frames = traceback.extract_tb(error.__traceback__)
     if found := next((frame for frame in frames if frame.name == "<module>"), None):
         return f"Correct {found.filename}, line {found.lineno}."
@@ -39,7 +39,7 @@ def _advice(error: BaseException) -> str:
 
 
 def instantiate(node: Custom, key: str, *args: Any, **offered: Any) -> Any:
-    """Call the target with the node's own keys, and those of `offered` that it has a name for."""
+    """Call the target with the node's keys, and each of `offered` that it has a parameter for."""
     offered["name"] = None if node.name == Custom.name else node.name
     target, nested = load_target(node, key)
     try:

@@ -20,7 +20,7 @@ class Machine:
 
 @dataclass(frozen=True)
 class Layout:
-    """What each `auto` became."""
+    """The devices, ranks and precision of a run, with every `auto` resolved."""
 
     name: str
     accelerator: str
@@ -32,7 +32,7 @@ class Layout:
     stages: int
     virtual: int  # ranges of layers on each stage
     shard: int  # data ranks that share one copy of the weights, under FSDP
-    micro_batch_size: int  # where probes choose it, the most, until they have
+    micro_batch_size: int  # an upper bound, if memory probes have yet to choose it
     note: str | None = None  # why the run is not on the machine's accelerator
 
     @property

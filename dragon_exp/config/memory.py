@@ -15,11 +15,9 @@ def is_autotuned(config: Config) -> bool:
 def micro_batch_sizes(config: Config, layout: Layout) -> list[int]:
     """The sizes that the run may take, from the smallest."""
     most = layout.micro_batch_size
-    return (
-        [size for size in range(1, most + 1) if most % size == 0]
-        if is_autotuned(config)
-        else [most]
-    )
+    if not is_autotuned(config):
+        return [most]
+    return [size for size in range(1, most + 1) if most % size == 0]
 
 
 def memory_advice(config: Config, layout: Layout) -> str:
@@ -42,8 +40,8 @@ def memory_advice(config: Config, layout: Layout) -> str:
         if part not in offloaded(config) and not (part == "activations" and config.trainer.compile):
             tips.append(f"memory.offload={'all' if offloaded(config) else part}")
         sharded = "tensor" if model.neuron_shape() else "fsdp"
-        is_whole = not config.parallel.shards_weights
-        tips.append(f"parallel={sharded} on several GPUs" if is_whole else "more GPUs")
+        is_replicated = not config.parallel.shards_weights
+        tips.append(f"parallel={sharded} on several GPUs" if is_replicated else "more GPUs")
     if memory.budget_mb is not None:
         tips.append("a higher memory.budget_mb")
     last = "a lower data.seq_len" if config.data.seq_len else "a smaller model"
@@ -62,11 +60,11 @@ def weights_mb(config: Config, layout: Layout, parameters: int) -> float:
 
 
 def weights_advice(config: Config, layout: Layout) -> str:
-    """As `memory_advice`, where the rows in a pass are not what fills the memory."""
+    """The overrides to try when the weights alone do not fit."""
     tips = ["a smaller model"]
     if layout.accelerator == "cuda":
-        is_whole = not config.parallel.shards_weights
-        tips.append("parallel=fsdp on several GPUs" if is_whole else "more GPUs")
+        is_replicated = not config.parallel.shards_weights
+        tips.append("parallel=fsdp on several GPUs" if is_replicated else "more GPUs")
         if "parameters" in set(config.parallel.offloadable) - offloaded(config):
             tips.append("memory.offload=parameters")
     if config.memory.budget_mb is not None:

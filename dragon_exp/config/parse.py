@@ -1,4 +1,4 @@
-"""Between plain mappings and the typed schema.
+"""Convert plain mappings to the typed schema, and back.
 
 OmegaConf's structured configs reject `Literal`, let any word through an `auto`-or-number key and
 accept `nan`, so values are typed here instead.
@@ -147,7 +147,7 @@ def _build(cls: Any, raw: Any, path: str) -> Any:
         elif isinstance(node, Custom):
             node.arguments[name] = value
         else:
-            raise _misplaced(node, name, path, key)
+            raise _misplaced_key(node, name, path, key)
     return node
 
 
@@ -162,7 +162,7 @@ def _section(name: str, raw: Any) -> Any:
     return _build(hints(Config)[name], raw, name)
 
 
-def _misplaced(node: Any, name: str, path: str, key: str) -> UsageError:
+def _misplaced_key(node: Any, name: str, path: str, key: str) -> UsageError:
     owners = [kind for kind, cls in choice_classes().get(path, {}).items() if name in keys_of(cls)]
     if owners:
         return UsageError(
@@ -176,8 +176,8 @@ def _value(raw: Any, hint: Any, key: Key, path: str) -> Any:
     try:
         value = _convert(raw, hint)
     except TypeError:
-        near = suggest(_LIGHTNING_WORDS.get(str(raw), str(raw)), _words(hint))
-        raise UsageError(f"{path} must be {describe(hint)}, not {raw!r}.{near}") from None
+        near = suggest(_LIGHTNING_WORDS.get(str(raw), str(raw)), _literals(hint))
+        raise UsageError(f"{path} must be {_describe_type(hint)}, not {raw!r}.{near}") from None
     for number in value if isinstance(value, list | tuple) else [value]:
         for option, (words, holds) in _LIMITS.items():
             limit: Any = key.options.get(option)
@@ -191,7 +191,7 @@ def alternatives(hint: Any) -> tuple[Any, ...]:
     return typing.get_args(hint) if is_union else (hint,)
 
 
-def _words(hint: Any) -> list[str]:
+def _literals(hint: Any) -> list[str]:
     literals = [kind for kind in alternatives(hint) if typing.get_origin(kind) is Literal]
     return [word for kind in literals for word in typing.get_args(kind)]
 
@@ -200,9 +200,9 @@ def _convert(raw: Any, hint: Any) -> Any:
     """`raw` as the first of `hint`'s alternatives that it fits, or a TypeError."""
     is_number = isinstance(raw, int | float) and not isinstance(raw, bool)
     is_number = is_number and abs(raw) <= sys.float_info.max
-    if raw in _words(hint):
+    if raw in _literals(hint):
         return raw
-    if raw is False and "off" in _words(hint):  # as YAML reads a bare `off`
+    if raw is False and "off" in _literals(hint):  # as YAML reads a bare `off`
         return "off"
     for kind in alternatives(hint):
         origin, parts = typing.get_origin(kind), typing.get_args(kind)
@@ -221,9 +221,9 @@ def _convert(raw: Any, hint: Any) -> Any:
     raise TypeError
 
 
-def describe(hint: Any) -> str:
+def _describe_type(hint: Any) -> str:
     """A type in words."""
-    words = _words(hint)
+    words = _literals(hint)
     for kind in alternatives(hint):
         origin, parts = typing.get_origin(kind), typing.get_args(kind)
         if origin in (list, tuple):

@@ -32,6 +32,6 @@ def absolute(path: str | None) -> str | None:
 
 
 def absolute_if_local(name: str, built_in: Container[str] = ()) -> str:
-    """For a name that is either a path on this machine or a name on huggingface.co."""
+    """Make `name` absolute if it is a local path. Leave a built-in or huggingface.co name alone."""
     path = user_path(name)
     return str(path.absolute()) if name not in built_in and path.exists() else name

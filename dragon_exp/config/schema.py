@@ -36,7 +36,7 @@ class Node:
         """Change the keys that name files, so that they mean the same in any folder."""
 
     def resolve(self, config: "Config") -> None:
-        """Fill in the keys that are left open, before the config is stored."""
+        """Fill in the keys that default to another key's value, before the config is stored."""
 
 
 @dataclass
@@ -48,9 +48,9 @@ class ModelConfig(Node):
     reads_tokens = True
     has_state = False  # it offers `Stateful`, which task=lm_stream needs
     is_splittable = False  # it offers `Splittable`, which tensor parallelism needs
-    has_neurons = False  # it has Dragon's, which memory.lean and callbacks=neurons need
+    has_neurons = False  # Dragon's neurons, which memory.lean and callbacks=neurons need
     shares_layer_weights = False
-    state_axes = cast(tuple[str, ...], ())  # their names in spec.json
+    state_axes = cast(tuple[str, ...], ())  # the names of a layer's state axes, for spec.json
     # Keys that only some models have.
     n_layer = cast(int | None, None)
     n_embd = cast(int | None, None)
@@ -118,10 +118,10 @@ class TaskConfig(Node):
     config_group = "task"
     predicts_text = False  # it scores each next token, so samples and callbacks=neurons apply
     carries_state = False
-    default_model = "dragon_tiny"  # the preset that it comes with, which run.init_from replaces
-    eval_keys = cast(tuple[str, ...], ())  # those that `eval` may override
-    callbacks = cast(tuple[str, ...], ())  # the dotted paths of those that every run of it has
-    files = cast(tuple[str, ...], ())  # that it adds to the run's folder
+    default_model = "dragon_tiny"  # its default preset, which run.init_from's model replaces
+    eval_keys = cast(tuple[str, ...], ())  # the keys that `eval` may override
+    callbacks = cast(tuple[str, ...], ())  # dotted paths of the callbacks that it always uses
+    files = cast(tuple[str, ...], ())  # the files that it adds to the run's folder
     progress_formats = cast(tuple[tuple[str, str], ...], ())  # its metrics on the progress line
     plan_note = ""  # what `plan` leaves out
 
@@ -226,12 +226,12 @@ class ParallelConfig(Node):
 
     @property
     def fewest_ranks(self) -> int:
-        """The fewest that make the layout do what it is for."""
+        """The fewest ranks on which this layout splits anything."""
         return 2
 
     @property
     def offloadable(self) -> list[str]:
-        """What it can keep in the host's memory, from the least to the most."""
+        """The values of memory.offload that it supports, from the one that offloads least."""
         return ["activations"]
 
     def pipeline_shape(self) -> tuple[int, int]:
@@ -262,7 +262,7 @@ class CallbackConfig(Node):
     """`implementation` is a `StepCallback`, which takes the callback's name and this node."""
 
     config_group = "callbacks"
-    ends_runs = False  # after a validation, which makes trainer.val_every a result key
+    ends_runs = False  # it may end a run at a validation, so trainer.val_every is a result key
 
     def is_active(self, config: "Config") -> bool:
         return True
@@ -308,7 +308,7 @@ class Config:
     def nodes(self) -> list[Node]:
         """Every choice, in the order of their checks.
 
-        The layout is last, since its needs would hide a task's plain refusal of it.
+        The layout is last: if a task refuses a layout, that error is clearer than the layout's own.
         """
         schedules = filter(None, (self.schedule, *(each.schedule for each in self.groups.values())))
         trained = (self.model, self.data, self.optimizer, *schedules, self.task)

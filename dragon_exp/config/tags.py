@@ -1,4 +1,4 @@
-"""What the result and execution tags say of two configs."""
+"""List a config's keys by their tag, and compare two configs."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from dragon_exp.config.schema import Config, Node
 
 
 def result_keys(config: Config) -> dict[str, Any]:
-    """Every dotted key that decides the result, but those that the data's fingerprint covers."""
+    """Every dotted key that decides the result, except those that the data's fingerprint covers."""
     found = dict(_walk(config, ""))
     if len(config.groups) > 1:
         found["the order of groups"] = list(config.groups)  # the last match wins

@@ -25,7 +25,7 @@ _MISREAD = re.compile(r".*:.*|[-+]?0[0_]*[1-7]_*[0-7][0-7_]*")
 
 
 def _loader(base: Any) -> Any:
-    """With the floats and the paths that OmegaConf adds."""
+    """A YAML loader that also reads the floats and paths that OmegaConf's does."""
     loader: Any = type("Loader", (base,), {})
     loader.add_implicit_resolver(f"{_TAG}float", _FLOAT, list("-+.0123456789"))
     for kind in ("Path", "PosixPath", "WindowsPath"):
@@ -36,7 +36,7 @@ def _loader(base: Any) -> Any:
     return loader
 
 
-_IN_C, _IN_PYTHON = _loader(yaml.CSafeLoader), _loader(yaml.SafeLoader)
+_C_LOADER, _PYTHON_LOADER = _loader(yaml.CSafeLoader), _loader(yaml.SafeLoader)
 
 
 def read_yaml(file: Path, package: str = "") -> dict[str, Any]:
@@ -44,9 +44,9 @@ def read_yaml(file: Path, package: str = "") -> dict[str, Any]:
     text = _text(file)
     try:
         # libyaml is ten times as fast, but refuses the escapes of a file name that is not UTF-8.
-        loader = (_IN_PYTHON if "\\uDC" in text else _IN_C)(text)
+        loader = (_PYTHON_LOADER if "\\uDC" in text else _C_LOADER)(text)
         node = loader.get_single_node()
-        raw = node and loader.construct_document(_as_typed(node, package))
+        raw = node and loader.construct_document(_retagged(node, package))
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UsageError(f"{file}{line}: {error.problem}. Correct the YAML.") from None
@@ -80,24 +80,24 @@ def _text(file: Path) -> str:
         raise UsageError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
 
 
-def _as_typed(node: Any, key: str) -> Any:
+def _retagged(node: Any, key: str) -> Any:
     """A copy of the node at `key`, in which each value that YAML would misread is text."""
     if isinstance(node, yaml.ScalarNode):
         return _as_text(node) if _is_text(node, key) else node
     if isinstance(node, yaml.SequenceNode):
-        return yaml.SequenceNode(node.tag, [_as_typed(each, key) for each in node.value])
+        return yaml.SequenceNode(node.tag, [_retagged(each, key) for each in node.value])
     names = [name.value for name, _ in node.value]
     if "_target_" in names and not key.startswith("hydra"):
         key += "._target_"  # a user's class has its own types
     entries = []
     for at, (name, value) in enumerate(node.value):
         if name.tag == f"{_TAG}merge":
-            entries.append((name, _as_typed(value, key)))
+            entries.append((name, _retagged(value, key)))
             continue
         if name.value in names[:at]:
             raise yaml.MarkedYAMLError(None, None, f"{name.value} is given twice", name.start_mark)
         name = _as_text(name) if key in ("groups", "callbacks") else name
-        entries.append((name, _as_typed(value, f"{key}.{name.value}".lstrip("."))))
+        entries.append((name, _retagged(value, f"{key}.{name.value}".lstrip("."))))
     return yaml.MappingNode(node.tag, entries, node.start_mark, node.end_mark)
 
 

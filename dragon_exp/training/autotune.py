@@ -1,4 +1,4 @@
-"""Hold a run to its memory: probe micro-batches before it starts, and explain running out."""
+"""Find the largest micro-batch that fits in memory, and explain out-of-memory errors."""
 
 import dataclasses
 import math
@@ -19,6 +19,7 @@ from dragon_exp.config.memory import (
     weights_advice,
     weights_mb,
 )
+from dragon_exp.config.schema import Config
 from dragon_exp.errors import RunError
 from dragon_exp.hardware.devices import to_device
 from dragon_exp.hardware.memory import (
@@ -45,14 +46,14 @@ from dragon_exp.step.stepper import Stepper
 
 T = TypeVar("T")
 # Gives a new strategy its model and task, and returns its batches.
-Assemble = Callable[[Strategy], Batches]
+Attach = Callable[[Strategy], Batches]
 
 FREE_SHARE = 0.9  # of a device's free memory, which a run without a budget may take
-HEADROOM = 0.95  # of a GPU's budget, since a run's blocks do not fall just as a probe's did
+HEADROOM = 0.95  # of a GPU's budget, since a run may fragment memory more than its probe did
 
 
 class Probe(NamedTuple):
-    """On the fullest rank. There are no figures if one ran out of memory, or might have."""
+    """One size's figures on the fullest rank: None if a rank ran out of memory, or might have."""
 
     micro_batch_size: int
     fits: bool
@@ -73,8 +74,8 @@ def largest_fitting(sizes: Sequence[int], fits: Callable[[int], bool]) -> int | 
 
 
 @contextmanager
-def within_memory(job: Job, ranks: Ranks, assemble: Assemble, captures: bool) -> Iterator[Layout]:
-    """The layout with a micro-batch that fits, for a block in which the budget holds."""
+def within_memory(job: Job, ranks: Ranks, attach: Attach, captures: bool) -> Iterator[Layout]:
+    """Yield the layout with a micro-batch that fits, and enforce memory.budget_mb meanwhile."""
     config, layout = job.config, job.layout
     budget = config.memory.budget_mb
     weights = weights_mb(config, layout, job.folder.spec()["model"]["parameters"])
@@ -85,7 +86,7 @@ def within_memory(job: Job, ranks: Ranks, assemble: Assemble, captures: bool) ->
         raise _too_large(job, weights, f"the {most:,.0f} MiB that a rank can have")
     try:
         if is_autotuned(config) or budget is not None:
-            layout = _tuned(job, ranks, assemble, captures)
+            layout = _probe_layout(job, ranks, attach, captures)
         with limited(ranks.device, budget):
             yield layout
     except (RuntimeError, MemoryError) as error:
@@ -100,7 +101,7 @@ def within_memory(job: Job, ranks: Ranks, assemble: Assemble, captures: bool) ->
 
 @contextmanager
 def allocating_weights(strategy: Strategy) -> Iterator[None]:
-    """For a block that reads no batch, so that running out of memory is the model's doing."""
+    """Blame the model's size, not the batch's, if this block runs out of memory."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
@@ -112,11 +113,11 @@ def allocating_weights(strategy: Strategy) -> Iterator[None]:
 
 
 def _capacity(layout: Layout, device: torch.device) -> tuple[float, float]:
-    """In MiB: what a rank could not exceed on an idle machine, and what it has free now."""
+    """A rank's memory in MiB: the most on an idle machine, and what is free now."""
     usage = memory_usage(device)
     if device.type != "cpu":  # its allocator says so when it runs out
         return math.inf, usage.free_mb + usage.reserved_mb
-    # The system would grant more, and kill the process once it is used. Only Linux's swap is fixed.
+    # The system overcommits, then kills the process. Only Linux has a fixed amount of swap.
     most = usage.total_mb + psutil.swap_memory().total / MIB if psutil.LINUX else math.inf
     return most / layout.devices, usage.free_mb / layout.devices
 
@@ -128,11 +129,11 @@ def _too_large(job: Job, weights: float, limit: str) -> RunError:
     )
 
 
-def _tuned(job: Job, ranks: Ranks, assemble: Assemble, captures: bool) -> Layout:
+def _probe_layout(job: Job, ranks: Ranks, attach: Attach, captures: bool) -> Layout:
     config, sizes = job.config, micro_batch_sizes(job.config, job.layout)
     smallest = dataclasses.replace(job.layout, micro_batch_size=sizes[0])
-    prober = _Prober(dataclasses.replace(job, layout=smallest), ranks, captures)
-    size = prober.search(sizes, assemble)
+    prober = _Prober(config, smallest, ranks, captures)
+    size = prober.search(sizes, attach)
     release_memory(ranks.device)
     if ranks.rank == 0:
         spec = job.folder.spec()
@@ -140,7 +141,7 @@ def _tuned(job: Job, ranks: Ranks, assemble: Assemble, captures: bool) -> Layout
         probes = [probe._asdict() for probe in prober.probes]
         spec["autotune"] = {"limit_mb": prober.limit, "micro_batch_size": size, "probes": probes}
         write_json(job.folder.spec_file, spec)
-    limit = f"the {prober.room:,.0f} MiB that are free"
+    limit = f"the {prober.usable_mb:,.0f} MiB that are free"
     if prober.is_budgeted:
         limit = f"memory.budget_mb={config.memory.budget_mb:.10g}"
     taken = next(p.reserved_mb for p in prober.probes if p.micro_batch_size == (size or sizes[0]))
@@ -154,8 +155,8 @@ def _tuned(job: Job, ranks: Ranks, assemble: Assemble, captures: bool) -> Layout
     return dataclasses.replace(job.layout, micro_batch_size=size)
 
 
-class _Replica(Strategy):
-    """A DDP rank that sends nothing, and so leaves no other waiting when it runs out of memory."""
+class _LocalReplica(Strategy):
+    """A DDP rank without communication, so that no other rank hangs if it runs out of memory."""
 
     def wrap(self, model: nn.Module) -> dict[str, nn.Parameter]:
         parameters, options = super().wrap(model), self.config.parallel
@@ -173,27 +174,22 @@ class _Replica(Strategy):
 class _Prober:
     """Takes real steps on a model, task and optimizer of its own, so the run's are untouched."""
 
-    def __init__(self, job: Job, ranks: Ranks, captures: bool) -> None:
-        self.config, self.layout, self.ranks, self.captures = (
-            job.config,
-            job.layout,
-            ranks,
-            captures,
-        )
+    def __init__(self, config: Config, layout: Layout, ranks: Ranks, captures: bool) -> None:
+        self.config, self.layout, self.ranks, self.captures = config, layout, ranks, captures
         self.meter, self.probes = MemoryMeter(ranks.device), list[Probe]()
-        self.is_alone = not job.config.parallel.shards_weights  # no pass waits for another rank
-        self.room = -self._most(-_room(job.layout, ranks.device))
+        self.is_local = not config.parallel.shards_weights  # no pass waits for another rank
+        self.usable_mb = -self._all_max(-_usable_mb(layout, ranks.device))
         budget = self.config.memory.budget_mb or math.inf
         budget *= 1 if ranks.device.type == "cpu" else HEADROOM
-        self.is_budgeted = budget <= self.room or not is_autotuned(self.config)
-        self.limit = budget if self.is_budgeted else self.room
+        self.is_budgeted = budget <= self.usable_mb or not is_autotuned(self.config)
+        self.limit = budget if self.is_budgeted else self.usable_mb
         self._held = 0.0
 
-    def search(self, sizes: Sequence[int], assemble: Assemble) -> int | None:
-        kind: Any = _Replica if self.is_alone else build_strategy
+    def search(self, sizes: Sequence[int], attach: Attach) -> int | None:
+        kind: Any = _LocalReplica if self.is_local else build_strategy
         strategy = kind(self.config, self.layout, self.ranks)
         with self.meter.measuring():
-            batches = assemble(strategy)
+            batches = attach(strategy)
 
         def fits(size: int) -> bool:
             self.probes.append(self._probe(strategy, batches, size))
@@ -204,56 +200,56 @@ class _Prober:
         return size
 
     def _probe(self, strategy: Strategy, batches: Batches, size: int) -> Probe:
-        if self._is_risky(size):
+        if self._might_crash(size):
             return Probe(size, False)
         if self.config.trainer.compile:
             torch.compiler.reset()  # or a second shape would be compiled as a dynamic one
         if self.ranks.device.type == "cuda" and isinstance(strategy.optimizer, BuiltinOptimizer):
-            strategy.optimizer.state.clear()  # made anew, it pins the blocks that the run's will
+            strategy.optimizer.state.clear()  # so that it is allocated where the run's will be
         failed, meter = False, self.meter
-        with limited(self.ranks.device, self.limit if self.is_alone else None), meter.measuring():
+        with limited(self.ranks.device, self.limit if self.is_local else None), meter.measuring():
             try:
-                self._run(strategy, dataclasses.replace(batches, micro_batch_size=size))
+                self._take_steps(strategy, dataclasses.replace(batches, micro_batch_size=size))
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
-                if not self.is_alone:  # the others are inside a collective
-                    raise self._ended() from error
+                if not self.is_local:  # the others are inside a collective
+                    raise self._out_of_memory() from error
                 failed = True
                 strategy.discard()
-        if self._most(failed):
+        if self._all_max(failed):
             return Probe(size, False)
-        peak, reserved = self._most(meter.peak), self._most(meter.reserved)
-        self._held = -self._most(-meter.held)
+        peak, reserved = self._all_max(meter.peak), self._all_max(meter.reserved)
+        self._held = -self._all_max(-meter.held)
         return Probe(size, reserved <= self.limit, peak, reserved)
 
-    def _ended(self) -> RunError:
+    def _out_of_memory(self) -> RunError:
         fitting = [probe.micro_batch_size for probe in self.probes if probe.fits]
         tip = f"Try data.micro_batch_size={fitting[-1]}." if fitting else None
         tip = tip or memory_advice(self.config, self.layout)
         return RunError(f"Rank {self.ranks.rank} ran out of memory. {tip}")
 
-    def _is_risky(self, size: int) -> bool:
-        """Whether the device might not hold a probe whose failure could not be caught."""
+    def _might_crash(self, size: int) -> bool:
+        """Whether this size may exceed the device's memory where that error cannot be caught."""
         fitting = [probe for probe in self.probes if probe.fits]
-        if not fitting or (self.is_alone and self.ranks.device.type == "cuda"):
+        if not fitting or (self.is_local and self.ranks.device.type == "cuda"):
             return False
         # What a pass adds to the held tensors grows at most in proportion to its rows.
         rows, _, peak, _ = fitting[-1]
-        return self._held + ((peak or 0) - self._held) * size / rows > self.room
+        return self._held + ((peak or 0) - self._held) * size / rows > self.usable_mb
 
-    def _run(self, strategy: Strategy, batches: Batches) -> None:
-        """Two steps, since the first makes the optimizer's state and the second is recorded.
+    def _take_steps(self, strategy: Strategy, batches: Batches) -> None:
+        """Take two steps: the first creates the optimizer's state, and the second is captured.
 
-        Then a validation pass, which cannot use the memory that a recorded step keeps.
+        Then run a validation pass, which cannot reuse the memory that a captured step keeps.
         """
         task, device, program = strategy.objective.task, self.ranks.device, None
         stepper = Stepper(self.config, strategy.objective)
-        # Two passes take as much as many, unless the task or the layout keeps something of each.
-        is_whole = isinstance(task, Preparing | Committing) or self.layout.stages > 1
+        # Two micro-batches reach the peak, unless the task or a pipeline keeps tensors from each.
+        needs_all_passes = isinstance(task, Preparing | Committing) or self.layout.stages > 1
 
         def take_step(passes: Sequence[MicroBatch]) -> StepResult:
-            return stepper.take(strategy, 0, passes if is_whole else passes[:2])
+            return stepper.take(strategy, 0, passes if needs_all_passes else passes[:2])
 
         for step in range(2):
             apply_settings(strategy.optimizer, self.config, step)
@@ -267,11 +263,11 @@ class _Prober:
                 strategy.evaluate(to_device(item.batch, device))
         strategy.release()
 
-    def _most(self, value: float) -> float:
+    def _all_max(self, value: float) -> float:
         return max(self.ranks.all_gather(value))
 
 
-def _room(layout: Layout, device: torch.device) -> float:
+def _usable_mb(layout: Layout, device: torch.device) -> float:
     """This rank's share of what is free on its device, in MiB."""
     if device.type == "cpu":
         return FREE_SHARE * memory_usage(device).free_mb / layout.devices

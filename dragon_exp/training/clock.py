@@ -8,7 +8,7 @@ from dragon_exp.hardware.devices import wait_for
 
 
 class StepClock:
-    """It runs across steps, and is paused only where the host waits for the device anyway."""
+    """Pausing waits for the device, so the clock keeps running from one step to the next."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device

@@ -2,7 +2,8 @@
 
 import logging
 import warnings
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -40,44 +41,54 @@ from dragon_exp.training.module import Experiment
 
 
 def fit(job: Job, ranks: Ranks, signals: Signals) -> None:
-    """Train until the run ends or stops. Rank 0 writes the folder and talks to W&B."""
+    """Train until the run ends or stops. Only rank 0 writes the folder and has a logger."""
     startup_gc.started()
-    leads = ranks.rank == 0
-    logger = build_logger(job.config, job.folder) if leads else None
-    with ExitStack() as stack:
-        stack.enter_context(logging_to(job.folder.log_file) if leads else silenced())
-        stack.enter_context(warnings.catch_warnings())
-        warnings.filterwarnings("ignore", module="lightning")  # advice on loops that are not ours
-        stack.enter_context(torch.enable_grad())
+    config, is_rank_zero = job.config, ranks.rank == 0
+    with _reporting(job, is_rank_zero) as logger, torch.enable_grad():
+        if job.layout.accelerator == "cpu":
+            keep_freed_memory()
+        dataset = _build_same_dataset(job, ranks)
+        custom = custom_callbacks(config)
+        captures = uses_program(config, job.layout, custom)
+        attach = partial(attach_new_model, dataset, job.weights)
+        with within_memory(job, ranks, attach, captures) as layout:
+            strategy = build_strategy(config, layout, ranks)
+            module = Experiment(job, strategy, attach(strategy), captures)
+            metrics = MetricsFile(job.folder) if is_rank_zero else None
+            writers = filter(None, [metrics, LogSteps(logger) if logger else None])
+            builtin = step_callbacks(module, is_rank_zero, *writers)
+            callbacks = [*custom, *builtin, LoopControl(builtin, signals, job.deadline)]
+            if job.checkpoint:
+                restore(job.checkpoint, module, strategy, callbacks)
+                ranks.wait_for_all()  # one node's disk may be slower
+            _build_trainer(job, strategy, callbacks, logger).fit(module)
+            assert module.stop is not None
+            held, (status, reason) = ranks.gather(strategy.held_bytes()), module.stop
+            if metrics:
+                metrics.summarize(status=status, stop_reason=reason, rank_bytes=held)
+
+
+@contextmanager
+def _reporting(job: Job, is_rank_zero: bool) -> Iterator[RunLogger | None]:
+    """Open train.log and the logger on rank 0, and silence the other ranks."""
+    logger = build_logger(job.config, job.folder) if is_rank_zero else None
+    console = logging_to(job.folder.log_file) if is_rank_zero else silenced()
+    with console, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="lightning")  # its advice does not fit our loop
+        if logger is None:
+            yield None
+            return
         summary = {"status": "failed"}
         try:
-            if logger:
-                logger.open()
-            _fit(job, ranks, signals, logger)
-            if leads:
-                summary = job.folder.summary()
+            logger.open()
+            yield logger
+            summary = job.folder.summary()
         finally:
-            if logger:
-                logger.close(summary)
+            logger.close(summary)
 
 
-def _fit(job: Job, ranks: Ranks, signals: Signals, logger: RunLogger | None) -> None:
-    config, layout = job.config, job.layout
-    if layout.accelerator == "cpu":
-        keep_freed_memory()
-    dataset = _shared_dataset(job, ranks)
-    theirs = custom_callbacks(config)
-    captures = uses_program(config, layout, theirs)
-    build = partial(assemble, dataset, job.weights)
-    with within_memory(job, ranks, build, captures) as tuned:
-        strategy = build_strategy(config, tuned, ranks)
-        batches = build(strategy)
-        module = Experiment(job, strategy.objective, strategy.groups, batches, captures)
-        _train(job, module, strategy, theirs, signals, logger)
-
-
-def _shared_dataset(job: Job, ranks: Ranks) -> Dataset:
-    """The data, once every rank has found what rank 0 did. Otherwise all fail together."""
+def _build_same_dataset(job: Job, ranks: Ranks) -> Dataset:
+    """Build the dataset. All ranks fail together if one lacks rank 0's folder or data."""
     problem = None
     needed = [job.folder.config_file, *([job.checkpoint.path] if job.checkpoint else [])]
     if missing := next((path for path in needed if not wait_for_file(path)), None):
@@ -96,8 +107,8 @@ def _shared_dataset(job: Job, ranks: Ranks) -> Dataset:
     return dataset
 
 
-def assemble(dataset: Dataset, source: StoredModel | None, strategy: Strategy) -> Batches:
-    """Give a strategy a new model and task. Probes of memory get theirs likewise."""
+def attach_new_model(dataset: Dataset, source: StoredModel | None, strategy: Strategy) -> Batches:
+    """Build the model, from `source`'s weights if given, and attach it to `strategy`."""
     config, vocab_size = strategy.config, getattr(dataset, "vocab_size", None)
     stored = read_weights(source, config.model) if source else None
     with allocating_weights(strategy):
@@ -109,7 +120,7 @@ def assemble(dataset: Dataset, source: StoredModel | None, strategy: Strategy) -
 def attach_model(
     strategy: Strategy, dataset: Dataset, model: nn.Module, values: Values | None = None
 ) -> Batches:
-    """Give a strategy this model, and a new task. `values` are for a model on meta."""
+    """Give `strategy` the model and a new task. `values` fill a model on the meta device."""
     config, layout = strategy.config, strategy.layout
     if isinstance(model, Tunable):
         model.prepare_for_run(config.memory.lean, strategy.root_device)
@@ -122,23 +133,9 @@ def attach_model(
     return Batches(dataset, config.seed, *sizes, strategy.data_rank, layout.data, keyed)
 
 
-def _train(
-    job: Job,
-    module: Experiment,
-    strategy: Strategy,
-    theirs: list[Callback],
-    signals: Signals,
-    logger: RunLogger | None,
-) -> None:
-    ranks = strategy.ranks
-    record = MetricsFile(job.folder) if ranks.rank == 0 else None
-    writers = filter(None, [record, LogSteps(logger) if logger else None])
-    ours = step_callbacks(module, ranks.rank == 0, *writers)
-    callbacks = [*theirs, *ours, LoopControl(ours, signals, job.deadline)]
-    if job.checkpoint:
-        restore(job.checkpoint, module, strategy, callbacks)
-        ranks.wait_for_all()  # one node's disk may be slower
-
+def _build_trainer(
+    job: Job, strategy: Strategy, callbacks: list[Callback], logger: RunLogger | None
+) -> Trainer:
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     trainer = Trainer(
         strategy=strategy,
@@ -157,12 +154,7 @@ def _train(
         enable_model_summary=False,
         enable_autolog_hparams=False,
     )
-    rank_zero_only.rank = ranks.rank  # type: ignore[attr-defined]
+    rank_zero_only.rank = strategy.global_rank  # type: ignore[attr-defined]
     leave_signals_alone(trainer)
     pass_only_the_batch(trainer)
-    trainer.fit(module)
-
-    assert module.stop is not None
-    held = ranks.gather(strategy.held_bytes())
-    if record:
-        record.summarize(status=module.stop.status, stop_reason=module.stop.reason, rank_bytes=held)
+    return trainer

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
-from typing import Any, Literal, NamedTuple, Protocol, cast
+from typing import Any, Literal, NamedTuple, cast
 
 import torch
 from lightning.pytorch import LightningModule
@@ -13,44 +13,17 @@ from dragon_exp.errors import RunError
 from dragon_exp.hardware.devices import to_device
 from dragon_exp.lightning_internals import set_global_step
 from dragon_exp.optim.build import apply_settings, settings_at
-from dragon_exp.optim.groups import Groups
+from dragon_exp.parallel.base import Strategy
 from dragon_exp.runs.job import Job
 from dragon_exp.runs.media import Media
 from dragon_exp.runs.rows import Row
 from dragon_exp.seeds import derive_seed, seed_generators
 from dragon_exp.step.batches import Batches, Loader, ValidationBatch, passes_of, validation_metrics
 from dragon_exp.step.capture import StepProgram
-from dragon_exp.step.contracts import Host, Preparing
-from dragon_exp.step.gradients import (
-    Engine,
-    MicroBatch,
-    StepResult,
-    Sums,
-    add_up,
-    means,
-)
-from dragon_exp.step.objective import Objective
+from dragon_exp.step.contracts import Preparing
+from dragon_exp.step.gradients import MicroBatch, StepResult, Sums, add_up, means
 from dragon_exp.step.stepper import Stepper
 from dragon_exp.training.clock import StepClock
-
-
-class ModuleEngine(Engine, Host, Protocol):
-    """What the module needs from its strategy, beyond the step."""
-
-    optimizer: torch.optim.Optimizer
-    rng_stream: tuple[int, int]  # ranks with the same one draw the same random numbers
-
-    def evaluate(self, batch: MicroBatch) -> Sums | None:
-        """A forward pass. Of the ranks that share a batch, one returns its sums."""
-
-    def sum_metrics(self, metrics: dict[str, Tensor]) -> dict[str, float]:
-        """Named sums, added over all ranks."""
-
-    def release(self) -> None:
-        """Drop the weights that validation has left gathered."""
-
-    def watch_replay(self) -> None:
-        """Put the step that was just replayed under the collectives' timeout."""
 
 
 class Stop(NamedTuple):
@@ -61,30 +34,28 @@ class Stop(NamedTuple):
 class Experiment(LightningModule):
     """Callbacks read `step` (completed updates), `model` and `config`, and may `log`."""
 
-    def __init__(
-        self, job: Job, objective: Objective, groups: Groups, batches: Batches, captures: bool
-    ):
+    def __init__(self, job: Job, strategy: Strategy, batches: Batches, captures: bool) -> None:
         super().__init__()
         self.automatic_optimization = False
         self.config, self.folder, self.captures = job.config, job.folder, captures
-        self.objective, self.groups, self.batches = objective, groups, batches
-        self.clock = StepClock(objective.device)
+        self.objective, self.groups, self.batches = strategy.objective, strategy.groups, batches
+        self.clock = StepClock(self.objective.device)
         self.program: StepProgram | None = None
         self.step = 0
         self.stop: Stop | None = None
-        self.owes_validation = True  # this step's validation is due, and not done
+        self.owes_validation = True  # this step's validation is due and has not run yet
         self.row: dict[str, Any] = {}  # this step's metrics
-        self.media: dict[str, Media] = {}  # what this step shows in the logger, on rank 0
+        self.media: dict[str, Media] = {}  # this step's pictures and tables, on rank 0
         self.samples: list[Row] = []  # the text that this step has generated, on rank 0
-        self.stepper = Stepper(job.config, objective)
+        self.stepper = Stepper(job.config, self.objective)
         self.loss_scale = self.stepper.loss_scale
-        self._prepares = isinstance(objective.task, Preparing)
-        self._unread: list[StepResult] = []
+        self._prepares = isinstance(self.objective.task, Preparing)
+        self._unfetched: list[StepResult] = []
         self._validation: list[Sums] = []
         self._validation_rounds = 0
 
     def __setattr__(self, name: str, value: Any) -> None:
-        # Lightning notes each hook's name here, and nn.Module's checks would slow a small step.
+        # Lightning stores each hook's name on the module. nn.Module's checks would slow that down.
         if value is None or isinstance(value, str):
             object.__setattr__(self, name, value)
         else:
@@ -95,8 +66,9 @@ class Experiment(LightningModule):
         return self.objective.model
 
     @property
-    def engine(self) -> ModuleEngine:
-        return cast(ModuleEngine, self.trainer.strategy)
+    def strategy(self) -> Strategy:
+        """Not an attribute, so that a callback can deep-copy the module without process groups."""
+        return cast(Strategy, self.trainer.strategy)
 
     @property
     def writes_row(self) -> bool:
@@ -105,7 +77,7 @@ class Experiment(LightningModule):
         return is_due and not self.owes_validation
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return self.engine.optimizer
+        return self.strategy.optimizer
 
     def on_fit_start(self) -> None:
         set_global_step(self.trainer, self.step)
@@ -123,41 +95,42 @@ class Experiment(LightningModule):
     def transfer_batch_to_device(
         self, batch: Any, device: torch.device, dataloader_idx: int
     ) -> Any:
-        # A program copies a step's batch straight into its own slots.
-        is_direct = self.captures and self.trainer.training and not self._prepares
-        return batch if is_direct else to_device(batch, device)
+        # A captured step copies the batch from the host straight into its own input tensors.
+        stays_on_host = self.captures and self.trainer.training and not self._prepares
+        return batch if stays_on_host else to_device(batch, device)
 
     def training_step(self, batches: Sequence[MicroBatch]) -> Tensor:
-        apply_settings(self.engine.optimizer, self.config, self.step)
-        seed_generators(derive_seed("step", self.config.seed, self.step, self.engine.rng_stream))
+        optimizer = self.strategy.optimizer
+        apply_settings(optimizer, self.config, self.step)
+        seed_generators(derive_seed("step", self.config.seed, self.step, self.strategy.rng_stream))
         if self._prepares:
-            batches = passes_of(self.objective.task, self.step, batches, self.engine)
+            batches = passes_of(self.objective.task, self.step, batches, self.strategy)
         if self.captures and self.program is None:
-            self.program = StepProgram(self.model, self.engine.optimizer, self._take_step, batches)
+            self.program = StepProgram(self.model, optimizer, self._take_step, batches)
         if self.program:
             outcome = self.program.take_step(batches)
-            self.engine.watch_replay()
+            self.strategy.watch_replay()
         else:
             outcome = self._take_step(batches)
         self.step += 1
         set_global_step(self.trainer, self.step)
-        self._unread.append(outcome)
+        self._unfetched.append(outcome)
         return outcome.totals[0]
 
     def _take_step(self, batches: Sequence[MicroBatch]) -> StepResult:
-        return self.stepper.take(self.engine, self.step, batches, self._show_gradients)
+        return self.stepper.take(self.strategy, self.step, batches, self._call_gradient_hooks)
 
-    def _show_gradients(self) -> None:
+    def _call_gradient_hooks(self) -> None:
         for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
             callback.on_after_backward(self.trainer, self)
-            callback.on_before_optimizer_step(self.trainer, self, self.engine.optimizer)
+            callback.on_before_optimizer_step(self.trainer, self, self.strategy.optimizer)
 
     def fetch_step_metrics(self) -> None:
-        """Fetch this step's metrics from the device, and fail if a step since the last was bad."""
-        unread, self._unread = self._unread, []
-        if not unread:
+        """Log this step's metrics from the device. Fail if a step since the last call diverged."""
+        unfetched, self._unfetched = self._unfetched, []
+        if not unfetched:
             return
-        totals = torch.stack([outcome.totals for outcome in unread]).tolist()
+        totals = torch.stack([outcome.totals for outcome in unfetched]).tolist()
         for step, (loss, norm, _) in enumerate(totals, start=self.step - len(totals) + 1):
             if not math.isfinite(loss + norm):
                 raise diverged(step, f"the loss is {loss:.4g} and the gradient's norm {norm:.4g}")
@@ -167,7 +140,7 @@ class Experiment(LightningModule):
         for name, group in self.config.groups.items():
             if group.lr_scale != 1 or group.schedule is not None:
                 metrics[f"lr/{name}"] = settings_at(self.config, name, self.step - 1)[0]
-        sums = self.engine.sum_metrics(unread[-1].metrics)
+        sums = self.strategy.sum_metrics(unfetched[-1].metrics)
         metrics |= means(sums, count)
         self.log_dict({f"train/{name}": value for name, value in metrics.items()})
 
@@ -176,21 +149,21 @@ class Experiment(LightningModule):
 
     def validation_step(self, item: ValidationBatch) -> None:
         seed_generators(derive_seed("validation", item.first_row))
-        sums = self.engine.evaluate(item.batch)
+        sums = self.strategy.evaluate(item.batch)
         self._validation_rounds += 1
         if self._validation_rounds == self.batches.validation_rounds:
-            self.engine.release()  # so that callbacks find the parameters that are trained
+            self.strategy.release()  # so that callbacks find the parameters that are trained
         if sums is not None and item.counts:
             self._validation = [add_up([*self._validation, sums], self.objective.device)]
 
     def on_validation_epoch_end(self) -> None:
         if self._validation_rounds < self.batches.validation_rounds:
-            return  # stopped part way, so the validation is still owed
+            return  # stopped part way, so the next launch validates this step again
         loss, size, metrics = add_up(self._validation, self.objective.device)
-        total, count = self.engine.sum_over_world(torch.stack([loss, size])).tolist()
+        total, count = self.strategy.sum_over_world(torch.stack([loss, size])).tolist()
         if not math.isfinite(total):
             raise diverged(self.step, f"the validation loss is {total}")
-        sums = self.engine.sum_metrics(metrics)
+        sums = self.strategy.sum_metrics(metrics)
         self.log_dict(validation_metrics(total, count, sums, self.batches.dataset))
         self.owes_validation = False
 
@@ -200,7 +173,7 @@ class Experiment(LightningModule):
         self.trainer.callback_metrics[name] = torch.as_tensor(value)
 
     def progress_state(self) -> dict[str, Any]:
-        """The little that is not a function of the config and the step."""
+        """The state to checkpoint: whatever cannot be computed from the config and the step."""
         task, stop = self.objective.task, self.stop
         ended_early = stop and stop.status == "finished" and stop.reason != "max_steps"
         return {

@@ -23,7 +23,7 @@ class Order(IntEnum):
 
 
 class StepCallback(Callback):
-    """One with a `state_dict` must set a `state_key`, since checkpoints outlive class names."""
+    """A subclass with a `state_dict` must set `state_key`, so that renaming it breaks no resume."""
 
     order = Order.MEASURE
     rank_zero_only = False
@@ -37,10 +37,13 @@ class StepCallback(Callback):
         self.module, self.strategy = cast(Experiment, pl_module), cast(Strategy, trainer.strategy)
 
     def on_step_end(self) -> None:
-        """After an update and its validation, if it has one; also after step 0's validation."""
+        """Called after each update and its validation, if any, and after step 0's validation."""
 
     def is_due(self, every: int | None) -> bool:
-        """For slow work: on every so many steps, and at an end that nobody is waiting for."""
+        """Whether to do slow work now: every `every` steps, and at an end that is not urgent.
+
+        A signal and trainer.max_time are urgent.
+        """
         step, stop = self.module.step, self.module.stop
         if stop:
             return stop.status == "finished" or stop.reason == "stop_at"

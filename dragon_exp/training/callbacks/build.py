@@ -20,24 +20,25 @@ from dragon_exp.training.module import Experiment
 
 
 def custom_callbacks(config: Config) -> list[Callback]:
-    made = []
+    callbacks = []
     for name, node in config.callbacks.items():
         if isinstance(node, Custom):
-            made.append(instantiate(node, f"callbacks.{name}"))
-            if not isinstance(made[-1], Callback):
+            callback = instantiate(node, f"callbacks.{name}")
+            if not isinstance(callback, Callback):
                 raise UsageError(f"callbacks.{name} is not a lightning.pytorch.Callback.")
-            if isinstance(made[-1], Checkpoint):
+            if isinstance(callback, Checkpoint):
                 raise UsageError(f"callbacks.{name}: use the checkpoint.* keys to save a run.")
-    return made
+            callbacks.append(callback)
+    return callbacks
 
 
 def chosen_callbacks(config: Config) -> list[StepCallback]:
     """The task's own callbacks, and the built-in ones under `callbacks`."""
-    made = [pkgutil.resolve_name(path)() for path in config.task.callbacks]
+    callbacks = [pkgutil.resolve_name(path)() for path in config.task.callbacks]
     for name, node in config.callbacks.items():
         if node.implementation and node.is_active(config):
-            made.append(node.load()(name, node))
-    return made
+            callbacks.append(node.load()(name, node))
+    return callbacks
 
 
 def step_callbacks(

@@ -1,4 +1,4 @@
-"""When to save, and the save and the load themselves."""
+"""Save checkpoints when they are due, and restore a run from one."""
 
 import math
 import shutil
@@ -29,7 +29,7 @@ from dragon_exp.training.module import Experiment, diverged
 
 
 class Checkpoints(StepCallback):
-    """Copies the state in the loop, and writes the copy in a thread: the loop waits, or goes on."""
+    """A thread writes a copy of the state. The loop waits, unless checkpoint.async_write is set."""
 
     order = Order.SAVE
     state_key = "Checkpoints"
@@ -46,12 +46,12 @@ class Checkpoints(StepCallback):
             self.wait()
         is_old = time.monotonic() - self._saved_at >= 60 * (config.every_minutes or math.inf)
         is_old = bool(self.strategy.ranks.all_max([int(is_old)])[0])
-        on_grid = config.every and module.step % config.every == 0
+        is_periodic = config.every and module.step % config.every == 0
         loss = module.row.get("val/loss") if module.step else None
         is_best = loss is not None and sum(old <= loss for old in self.best) < config.keep_best
         if loss is not None and is_best:
             self.best = sorted([*self.best, loss])[: config.keep_best]
-        if module.stop or (module.step and (is_old or on_grid or is_best)):
+        if module.stop or (module.step and (is_old or is_periodic or is_best)):
             self._save(loss)
             if module.stop or not config.async_write:
                 self.wait()
@@ -63,21 +63,20 @@ class Checkpoints(StepCallback):
             writing.result()
 
     def on_exception(self, *_: Any) -> None:
-        if self._writing:  # it is good, but its other writers may be gone
+        if self._writing:  # let it finish, but not for ever: the other ranks may be gone
             wait([self._writing], timeout=3 if self.strategy.world_size > 1 else None)
 
     def _save(self, loss: float | None) -> None:
         module, dataset = self.module, self.module.batches.dataset
-        path = self.module.folder.checkpoints / checkpoints.checkpoint_name(
-            module.step, module.owes_validation
-        )
+        name = checkpoints.checkpoint_name(module.step, module.owes_validation)
+        path, config = module.folder.checkpoints / name, module.config.checkpoint
         module.clock.pause()
         self.wait()
         self.strategy.ranks.wait_for_all()
         if self.strategy.broadcast(path.exists()):  # stopped again before anything changed
             return
         module.fetch_step_metrics()
-        sharded = module.config.checkpoint.format == "sharded"
+        sharded = config.format == "sharded"
         tensors, finite = take_snapshot(self.strategy, sharded)
         if not finite:
             raise diverged(module.step, "a weight has a value")
@@ -99,13 +98,9 @@ class Checkpoints(StepCallback):
             tensors |= {f"extra/{key}": tensor for key, tensor in extra.items()}
         task, write_own = module.objective.task, None
         if isinstance(task, HasRankState):
-            write_own = task.snapshot_rank_state(
-                self.strategy, module.config.checkpoint.async_write
-            )
+            write_own = task.snapshot_rank_state(self.strategy, config.async_write)
         group = self.strategy.ranks.writers if sharded or write_own else None
-        self._writing = self._writer.submit(
-            self._write, path, tensors, write_own, manifest, sharded, group
-        )
+        self._writing = self._writer.submit(self._write, path, tensors, write_own, manifest, group)
         self._saved_at = time.monotonic()
 
     def _write(
@@ -114,13 +109,13 @@ class Checkpoints(StepCallback):
         tensors: dict[str, Tensor],
         write_own: Callable[[Path], None] | None,
         manifest: dict[str, Any],
-        sharded: bool,
         group: Any,
     ) -> None:
-        staged = checkpoints.staging(path)
+        staged, config = checkpoints.staging(path), self.module.config.checkpoint
+        sharded = config.format == "sharded"
         try:
             if write_own:
-                _on_every_rank(partial(write_own, staged), group)
+                _write_on_every_rank(partial(write_own, staged), group)
             if sharded:
                 write_sharded(staged, tensors, group)
             if not self.strategy.is_global_zero:
@@ -139,7 +134,7 @@ class Checkpoints(StepCallback):
                 f"Cannot write the checkpoint {path}: {_cause(error)}. Earlier checkpoints are "
                 "kept. Make room on the disk, and give the same command again."
             ) from None
-        checkpoints.prune(path.parent, self.module.config.checkpoint)
+        checkpoints.prune(path.parent, config)
         log.debug(f"{checkpoints.SAVED} {path.name}")
 
     def state_dict(self) -> dict[str, Any]:
@@ -155,7 +150,7 @@ def restore(
     strategy: Strategy,
     callbacks: Sequence[Callback],
 ) -> None:
-    """Load all but the weights, which went into the model before it was spread."""
+    """Load everything but the weights, which the model got before it was distributed."""
     reader = Reader(checkpoint.path)
     load_optimizer(strategy, reader)
     if isinstance(task := module.objective.task, HasRankState):
@@ -167,8 +162,8 @@ def restore(
             callback.load_state_dict(stored)
 
 
-def _on_every_rank(write: Callable[[], None], group: Any) -> None:
-    """Wait until all have written. If one cannot, all fail."""
+def _write_on_every_rank(write: Callable[[], None], group: Any) -> None:
+    """Call `write` and wait for the other ranks. If it fails on one, all raise."""
     problem = None
     try:
         write()

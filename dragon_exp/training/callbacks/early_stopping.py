@@ -18,7 +18,7 @@ class EarlyStopping(StepCallback):
 
     def on_step_end(self) -> None:
         module, config = self.module, self.config
-        # A last step's validation is off the grid, and must not count if the run is extended.
+        # Skip the extra validation at the last step, or an extended run would count one too many.
         if "val/loss" not in module.row or module.step % (module.config.trainer.val_every or 1):
             return
         if config.monitor not in module.row and module.step == 0 and "train/" in config.monitor:

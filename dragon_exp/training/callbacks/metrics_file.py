@@ -30,22 +30,22 @@ class MetricsFile(StepCallback):
         self.folder = folder
         self.last: Row = {}
         self.best: Row = {}
-        self._summarized = -math.inf
+        self._summarized_at = -math.inf
         for row in read_rows(folder.metrics_file):
-            self._note(row)
+            self._track(row)
 
     def on_step_end(self) -> None:
         if self.module.writes_row:
             row = append_row(self.folder.metrics_file, plain_row(self.module))
-            self._note(row)
-            if "val/loss" in row or time.monotonic() > self._summarized + _SUMMARY_SECONDS:
+            self._track(row)
+            if "val/loss" in row or time.monotonic() > self._summarized_at + _SUMMARY_SECONDS:
                 self.summarize()
 
-    def _note(self, row: Row) -> None:
+    def _track(self, row: Row) -> None:
         self.last |= row
         if row["step"] and row.get("val/loss", math.inf) < self.best.get("val/loss", math.inf):
             self.best = {k: v for k, v in row.items() if k == "step" or k.startswith("val/")}
 
     def summarize(self, **more: Any) -> None:
         self.folder.update_summary(step=self.module.step, last=self.last, best=self.best, **more)
-        self._summarized = time.monotonic()
+        self._summarized_at = time.monotonic()

@@ -22,11 +22,11 @@ class ProgressReport(StepCallback):
 
     def __init__(self) -> None:
         self.bar: Progress | None = None
-        self._printed = -math.inf
+        self._printed_at = -math.inf
 
     def on_fit_start(self, *_: Any) -> None:
         self._first_step = self.module.step
-        self._marks = deque[tuple[int, float]]()  # steps with a row, and their times
+        self._times = deque[tuple[int, float]]()  # steps with a row, and their times
         if sys.stdout.isatty():
             columns = (MofNCompleteColumn(), BarColumn(20), TextColumn("{task.description}"))
             self.bar = Progress(*columns, transient=True, refresh_per_second=4)
@@ -54,22 +54,22 @@ class ProgressReport(StepCallback):
         ):
             if key in row:
                 parts.append(form.format(row[key]))
-        if (pace := self._pace(module.step, now)) and module.step < total:
-            parts.append(f"{timedelta(seconds=round(pace * (total - module.step)))} left")
+        if (seconds := self._step_seconds(module.step, now)) and module.step < total:
+            parts.append(f"{timedelta(seconds=round(seconds * (total - module.step)))} left")
         if self.bar:
             self.bar.update(self._task, description="  ".join(parts))
-        shown = "val/loss" in row or (not self.bar and now > self._printed + _LINE_SECONDS)
-        self._printed = now if shown else self._printed
+        shown = "val/loss" in row or (not self.bar and now > self._printed_at + _LINE_SECONDS)
+        self._printed_at = now if shown else self._printed_at
         line = f"step {module.step:>{len(str(total))}}/{total}  {'  '.join(parts)}"
         log.log(logging.INFO if shown else logging.DEBUG, line)
 
-    def _pace(self, step: int, now: float) -> float | None:
-        """Seconds a step, over the later half of this launch: the first compile and fill caches."""
-        marks = self._marks
-        marks.append((step, now))
-        while len(marks) > 2 and marks[1][0] <= (self._first_step + step) / 2:
-            marks.popleft()
-        return (now - marks[0][1]) / (step - marks[0][0]) if step > marks[0][0] else None
+    def _step_seconds(self, step: int, now: float) -> float | None:
+        """The mean over the later half of this launch. Early steps compile and fill caches."""
+        times = self._times
+        times.append((step, now))
+        while len(times) > 2 and times[1][0] <= (self._first_step + step) / 2:
+            times.popleft()
+        return (now - times[0][1]) / (step - times[0][0]) if step > times[0][0] else None
 
     def teardown(self, *_: Any, **__: Any) -> None:
         if self.bar:

@@ -1,14 +1,9 @@
-"""How fast the steps go, apart from validation, checkpoints and samples, and in how much memory."""
+"""Logs speed and memory. Validation, checkpoints and samples do not count as training time."""
 
 from typing import Any, cast
 
 from dragon_exp.data.text import TextDataset
-from dragon_exp.hardware.devices import (
-    device_name,
-    memory_mb,
-    peak_flops,
-    reset_peak_memory,
-)
+from dragon_exp.hardware.devices import device_name, memory_mb, peak_flops, reset_peak_memory
 from dragon_exp.training.callbacks.base import StepCallback
 from dragon_exp.training.clock import StepClock
 

@@ -37,9 +37,8 @@ class RunLogger(Logger):
         media: Mapping[str, Media] | None = None,
     ) -> None: ...
 
-    @abstractmethod
     def flush(self) -> None:
-        """Send the steps that are complete. It is called when the host has time to spare."""
+        """Send any steps that `log_step` has buffered. Called when the host has time to spare."""
 
     @abstractmethod
     def close(self, summary: Mapping[str, Any]) -> None: ...
@@ -62,7 +61,7 @@ class LogSteps(StepCallback):
         set_logged_step(trainer, self.module.step)
 
     def on_train_batch_end(self, *_: Any) -> None:
-        # Before a row the host is about to wait for the device, so it has time.
+        # A step that writes a row waits for the device anyway, so flushing now costs no time.
         if self.module.writes_row or time.monotonic() > self._logged_at + _LONGEST_WAIT_SECONDS:
             self.logger.flush()
 

@@ -22,7 +22,7 @@ from dragon_exp.training.loggers.base import RunLogger
 class TensorBoardRunLogger(TensorBoardLogger, RunLogger):
     """For rank 0. Each launch adds an event file, and logs each step once.
 
-    `logged.json` has the last step that was written, and whether the launch saved its work.
+    `logged.json` has the last step that was written, and whether that launch ended cleanly.
     """
 
     def __init__(self, config: Config, folder: RunFolder) -> None:
@@ -31,20 +31,20 @@ class TensorBoardRunLogger(TensorBoardLogger, RunLogger):
         super().__init__(folder.path, name="tensorboard", version="", default_hp_metric=False)
         self.folder = folder
         self.current_step: Callable[[], int] = lambda: 0
-        self._note = folder.path / "tensorboard" / "logged.json"
+        self._progress_file = folder.path / "tensorboard" / "logged.json"
         self._logged = -1
 
     def open(self) -> None:
         start = self.folder.summary().get("step", 0)
         self.current_step = lambda: start
-        if any(self._note.parent.glob("events.out.tfevents.*")):
-            note = {"step": start, "saved": False}  # for files that an older version wrote
+        if any(self._progress_file.parent.glob("events.out.tfevents.*")):
+            progress = {"step": start, "saved": False}  # for files that an older version wrote
             with suppress(OSError, ValueError):
-                note = read_json(self._note)
-            self._logged = min(note["step"], start)
-            if note["step"] > start or not note["saved"]:
+                progress = read_json(self._progress_file)
+            self._logged = min(progress["step"], start)
+            if progress["step"] > start or not progress["saved"]:
                 self._hide_from(start + 1)
-        self._note.unlink(missing_ok=True)  # in someone else's run it may be a link
+        self._progress_file.unlink(missing_ok=True)  # in someone else's run it may be a link
         missed: list[tuple[int, Row, list[Row]]]
         missed = [(row["step"], row, []) for row in read_rows(self.folder.metrics_file)]
         missed += [(each["step"], {}, [each]) for each in read_rows(self.folder.samples_file)]
@@ -52,19 +52,19 @@ class TensorBoardRunLogger(TensorBoardLogger, RunLogger):
             if step > self._logged:
                 self._write(step, row, samples)
         self._logged = max([self._logged, *(entry[0] for entry in missed)])
-        self._write_note(saved=False)
+        self._write_progress(saved=False)
 
     def _hide_from(self, step: int) -> None:
         """Tell TensorBoard that these steps are about to be repeated."""
         from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
-        for _ in range(2):  # it takes the first of these for a start, not a restart
+        for _ in range(2):  # TensorBoard takes the first such event for a start, not a restart
             restart = Event(session_log=SessionLog(status=SessionLog.START))
             self.experiment.file_writer.add_event(restart, step)
 
-    def _write_note(self, saved: bool) -> None:
+    def _write_progress(self, saved: bool) -> None:
         self.experiment.flush()
-        self._note.write_text(json.dumps({"step": self._logged, "saved": saved}))
+        self._progress_file.write_text(json.dumps({"step": self._logged, "saved": saved}))
 
     def log_step(
         self,
@@ -76,9 +76,9 @@ class TensorBoardRunLogger(TensorBoardLogger, RunLogger):
         if step > self._logged:
             self._write(step, row, samples)
             for name, item in (media or {}).items():
-                self._show(name, item, step)
+                self._write_media(name, item, step)
             self._logged = step
-            self._write_note(saved=False)
+            self._write_progress(saved=False)
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         super().log_metrics(metrics, self.current_step() if step is None else step)
@@ -87,11 +87,11 @@ class TensorBoardRunLogger(TensorBoardLogger, RunLogger):
         for name, value in row.items():
             if name != "step" and isinstance(value, int | float):
                 self.experiment.add_scalar(name, value, step)
-        for sample in samples:  # indented, Markdown shows it as it is
+        for sample in samples:  # Markdown shows indented text verbatim
             text = textwrap.indent(sample["prompt"] + sample["text"], "    ")
             self.experiment.add_text("sample", text, step)
 
-    def _show(self, name: str, item: Media, step: int) -> None:
+    def _write_media(self, name: str, item: Media, step: int) -> None:
         """TensorBoard plays no video file, so it gets the path."""
         match item:
             case Histogram(counts, edges):
@@ -101,7 +101,7 @@ class TensorBoardRunLogger(TensorBoardLogger, RunLogger):
                     name, edges[0], edges[-1], *moments, edges[1:], counts, step
                 )
             case Picture(path):
-                from matplotlib.image import imread  # half a second, which most runs are spared
+                from matplotlib.image import imread  # imported late: it takes half a second
 
                 self.experiment.add_image(name, imread(path), step, dataformats="HWC")
             case Video(path):
@@ -110,13 +110,10 @@ class TensorBoardRunLogger(TensorBoardLogger, RunLogger):
                 lines = (f"{k}: {v}" for row in rows for k, v in zip(columns, row, strict=True))
                 self.experiment.add_text(name, textwrap.indent("\n".join(lines), "    "), step)
 
-    def flush(self) -> None:
-        """No row waits."""
-
     def finalize(self, status: str) -> None:
-        """Lightning calls this before the run is over."""
+        """Do nothing: Lightning calls this before the run is over, so `close` ends the file."""
 
     def close(self, summary: Mapping[str, Any]) -> None:
         with suppress(OSError):  # the disk may be why the run ends
-            self._write_note(saved=summary["status"] != "failed")
+            self._write_progress(saved=summary["status"] != "failed")
         self.experiment.close()
