@@ -34,7 +34,7 @@ def by_position(
     trust_code: bool = False,
     overrides: Sequence[str] = (),
 ) -> list[dict[str, Any]]:
-    """A report for each run. All read the first one's text, and in its windows."""
+    """A report for each run. All use the first run's validation text and window length."""
     first = runs[0]
     for stored in runs:
         if stored.config.data.seq_len is None:
@@ -48,21 +48,21 @@ def by_position(
     text = open_data(first, trained, path, data_keys, trust_code, overrides)
     if not isinstance(text, HeldOutText):
         raise UsageError(f"{first.path} has no validation text of its own. Give one with --data.")
-    length = _length(text, windows)
-    starts = _starts(text, length, cast(TextConfig, trained.config.data).val_max_tokens)
+    length = _row_length(text, windows)
+    starts = _row_starts(text, length, cast(TextConfig, trained.config.data).val_max_tokens)
     edges = [*range(0, length, text.seq_len), length]
     reports = []
     for stored in runs:
         trained = trained if stored is first else open_trained(stored, device, trust_code)
-        losses, counts = _sums(trained, text, starts, length)
-        rows = [_row(losses, counts, *span) for span in pairwise(edges)]
+        losses, counts = _loss_sums(trained, text, starts, length)
+        rows = [_window_report(losses, counts, *span) for span in pairwise(edges)]
         about = {"path": str(stored.path), "step": stored.step, "targets": int(counts.sum())}
         reports.append(about | {"window": text.seq_len, "rows": len(starts), "by_position": rows})
     return reports
 
 
-def _length(text: HeldOutText, windows: int | None) -> int:
-    """Tokens in a row."""
+def _row_length(text: HeldOutText, windows: int | None) -> int:
+    """Tokens in a row: `windows` training windows, or by default what the text has room for."""
     wanted, available = (windows or WINDOWS) * text.seq_len, len(text.held_out) - 1
     if wanted > available:
         problem = (
@@ -75,15 +75,15 @@ def _length(text: HeldOutText, windows: int | None) -> int:
     return min(wanted, available)
 
 
-def _starts(text: HeldOutText, length: int, most_targets: int) -> list[int]:
-    """Rows overlap if they may, so that each position is measured on nearly the same text."""
+def _row_starts(text: HeldOutText, length: int, most_targets: int) -> list[int]:
+    """Where each row starts. Rows overlap, so that all positions see nearly the same text."""
     last = (len(text.held_out) - 1 - length) // text.seq_len
     count = min(last + 1, max(1, most_targets // length))
     return (np.linspace(0, last, count).round().astype(int) * text.seq_len).tolist()
 
 
 @torch.no_grad()
-def _sums(
+def _loss_sums(
     trained: Trained, text: HeldOutText, starts: list[int], length: int
 ) -> tuple[Tensor, Tensor]:
     """The summed loss and the number of targets at each position."""
@@ -121,7 +121,7 @@ def _logits(trained: Trained, tokens: Tensor) -> Iterable[Tensor]:
         ) from None
 
 
-def _row(losses: Tensor, counts: Tensor, start: int, stop: int) -> dict[str, Any]:
+def _window_report(losses: Tensor, counts: Tensor, start: int, stop: int) -> dict[str, Any]:
     """The loss is null where every target is masked, or where it is not finite."""
     targets = counts[start:stop].sum()
     loss = losses[start:stop].sum() / targets

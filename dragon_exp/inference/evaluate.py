@@ -59,9 +59,8 @@ def evaluate(
             seed_generators(derive_seed("validation", item.first_row))
             parts.append(Sums(*objective(to_device(item.batch.data, target))))
     loss, size, sums = add_up(parts, target)
-    means = validation_metrics(
-        float(loss), float(size), {k: float(v) for k, v in sums.items()}, dataset
-    )
+    totals = {name: float(total) for name, total in sums.items()}
+    means = validation_metrics(float(loss), float(size), totals, dataset)
     return {"path": str(stored.path), "step": stored.step, "targets": int(size), **means}
 
 
@@ -75,7 +74,7 @@ def open_data(
 ) -> Any:
     """The run's validation set, or the files at `path`.
 
-    `trained.config` takes the `overrides`, and `data_keys`, which come from flags.
+    It changes `trained.config` by the `overrides`, and by `data_keys`, which come from flags.
     """
     config, data_keys = trained.config, data_keys or {}
     require_trust(config.data, stored.path, trust_code)
@@ -122,7 +121,7 @@ def rows_at_once(config: Config) -> int:
 
 
 def _with_overrides(stored: Config, overrides: Sequence[str]) -> Config:
-    """A copy with the reader's own cache, and the reader's overrides of `data` and `task`."""
+    """A copy with the overrides of `data` and `task`, and without the stored cache folder."""
     config = copy.deepcopy(stored)
     if config.data.cache_dir:
         config.data.cache_dir = None

@@ -1,4 +1,4 @@
-"""Weights as one file."""
+"""Write a stored model's weights to one file."""
 
 import json
 from pathlib import Path
@@ -42,7 +42,7 @@ def export(stored: StoredModel, out: Path, kind: str, overwrite: bool) -> dict[s
                     torch.save(weights, file)
             else:
                 save_tensors(weights, temporary, {EXPORT_KEY: json.dumps(_header(stored))})
-    except (OSError, SafetensorError, RuntimeError) as error:  # the last is torch.save's
+    except (OSError, SafetensorError, RuntimeError) as error:  # torch.save raises the last
         raise UsageError(
             f"Cannot write {out}: {system_reason(error)}. Make room, or name another file."
         ) from None
@@ -51,7 +51,7 @@ def export(stored: StoredModel, out: Path, kind: str, overwrite: bool) -> dict[s
 
 def _header(stored: StoredModel) -> dict[str, Any]:
     config = to_dict(stored.config)
-    # An export gets passed around, and where it was logged is no part of the model.
+    # An export gets shared, so it leaves out the run's folder and its logger's account.
     kept = {key: value for key, value in config.items() if key not in ("run", "logger")}
     facts = {
         key: getattr(stored, key) for key in ("step", "vocab_size", "tokenizer", "fingerprint")

@@ -1,4 +1,4 @@
-"""What may be asked of `generate`. Checked before torch is imported."""
+"""The limits on `generate`'s arguments. They are checked before torch is imported."""
 
 from dragon_exp.errors import UsageError, require_unicode
 

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 
 def draw(reports: Sequence[dict[str, Any]], kind: str) -> bytes:
-    """A step for each row of each report's `by_position`, in the file format `kind`."""
+    """A step chart of each report's `by_position`, in the file format `kind`."""
     with matplotlib.rc_context(), warnings.catch_warnings():
         matplotlib.rcdefaults()  # a matplotlibrc may ask for TeX, or for white on black
         matplotlib.rcParams["text.parse_math"] = False  # a run's name is text

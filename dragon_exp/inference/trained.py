@@ -42,7 +42,7 @@ class Trained:
         if window is None and not isinstance(self.model, Stateful):
             window = data.seq_len
         if samples > 1:
-            self._check_room(samples, min(len(prompt) + tokens, window or 2**31))
+            self._check_memory(samples, min(len(prompt) + tokens, window or 2**31))
         return continue_text(
             self.model,
             self.tokenizer,
@@ -55,8 +55,8 @@ class Trained:
             data.stop_text,
         )
 
-    def _check_room(self, samples: int, context: int) -> None:
-        """By a lower bound: two copies of each sample's state, or else its context's logits."""
+    def _check_memory(self, samples: int, context: int) -> None:
+        """Refuse if not even two copies of each sample's state, or else its logits, would fit."""
         assert self.tokenizer
         if isinstance(self.model, Stateful):
             each = 2 * sum(state.nbytes for state in self.model.initial_state(1).layers)
@@ -88,7 +88,7 @@ class Trained:
 
 
 def open_trained(stored: StoredModel, device: str, trust_code: bool) -> Trained:
-    """In the run's precision on a GPU that has it, and otherwise in fp32."""
+    """Load a model. It runs in the run's precision on a GPU with bf16, and otherwise in fp32."""
     config, machine = copy.deepcopy(stored.config), this_machine()
     found = machine.accelerator
     target = torch.device(found if device == "auto" else device)

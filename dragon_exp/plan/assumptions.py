@@ -1,4 +1,4 @@
-"""What a plan assumes in place of the cluster and the data, which may not be here."""
+"""The machine and the data that a plan assumes, since the real ones may be elsewhere."""
 
 import copy
 import math
@@ -9,7 +9,7 @@ from typing import cast
 from dragon_exp.config.compose import Sources, compose_groups, key_of, resolve
 from dragon_exp.config.layout import Layout, Machine, resolve_layout
 from dragon_exp.config.parse import parse
-from dragon_exp.config.schema import Config
+from dragon_exp.config.schema import MAX_RANKS, Config
 from dragon_exp.data.contracts import Dataset
 from dragon_exp.errors import UsageError
 from dragon_exp.hardware.devices import this_machine
@@ -17,13 +17,13 @@ from dragon_exp.launch.check_config import check_config
 from dragon_exp.launch.compose_config import compose_config
 from dragon_exp.launch.starting_weights import find_source
 
-MOST_RANKS, MOST_TOKENS = 2**16, 2**22
+MOST_TOKENS = 2**22
 
 
 def planned_config(
     overrides: Sequence[str], sources: Sources, trust_code: bool = False
 ) -> tuple[Config, list[str]]:
-    """The config, and notes. A default batch too small for the ranks is raised, not refused."""
+    """The config, and notes. A default batch size that the ranks cannot share is rounded up."""
     try:
         config = check_config(compose_config(overrides, sources, trust_code))
         resolve_layout(config, machine_for(config))
@@ -42,15 +42,15 @@ def planned_config(
 
 
 def _least_batch(config: Config) -> int:
-    """A micro-batch for each data rank, and for each of its stages."""
-    roomy, machine = copy.deepcopy(config), machine_for(config)
-    roomy.data.micro_batch_size = None
+    """The smallest batch: one micro-batch for each stage of each data-parallel rank."""
+    probe, machine = copy.deepcopy(config), machine_for(config)
+    probe.data.micro_batch_size = None
     devices = math.lcm(_devices(config), machine.gpus or 1)
-    roomy.data.batch_size = devices * config.parallel.num_nodes
+    probe.data.batch_size = devices * config.parallel.num_nodes
     try:
-        layout = resolve_layout(roomy, machine)
+        layout = resolve_layout(probe, machine)
     except UsageError:
-        return 1  # the checks will say what is wrong, and of the user's own batch
+        return 1  # so the caller raises the error about the user's own batch size
     micro = config.data.micro_batch_size
     return layout.data * layout.stages * (micro if isinstance(micro, int) else 1)
 
@@ -64,9 +64,9 @@ def _devices(config: Config) -> int:
 def machine_for(config: Config) -> Machine:
     """This machine, with as many of the devices as the config asks for."""
     here, asked = this_machine(), config.trainer.accelerator
-    if (ranks := _devices(config) * config.parallel.num_nodes) > MOST_RANKS:
+    if (ranks := _devices(config) * config.parallel.num_nodes) > MAX_RANKS:
         raise UsageError(
-            f"A plan is for at most {MOST_RANKS:,} ranks, not {ranks:,}. Lower parallel.devices or "
+            f"A plan is for at most {MAX_RANKS:,} ranks, not {ranks:,}. Lower parallel.devices or "
             "parallel.num_nodes."
         )
     if asked == "mps":
@@ -83,14 +83,14 @@ def assumptions(config: Config, layout: Layout) -> list[str]:
             f"This machine has no CUDA GPU, so the plan is for {layout.accelerator}. Add "
             "trainer.accelerator=cuda to plan for GPUs."
         )
-    is_open = config.parallel.devices == "auto" and layout.name != "single"
-    if is_open and layout.accelerator == "cuda" and layout.devices > here.gpus:
+    is_auto = config.parallel.devices == "auto" and layout.name != "single"
+    if is_auto and layout.accelerator == "cuda" and layout.devices > here.gpus:
         notes.append(f"Each node is taken to have {layout.devices} GPUs. Set parallel.devices.")
     return notes
 
 
 def blank_dataset(config: Config) -> Dataset:
-    """Batches of the run's shapes. A corpus is not read, and a teacher is not run."""
+    """Batches of the run's shapes. The data is not read, if it offers a blank form."""
     data, source = config.data, find_source(config) if config.run.init_from else None
     if (data.seq_len or 0) > MOST_TOKENS:
         raise UsageError(

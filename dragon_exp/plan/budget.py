@@ -39,24 +39,24 @@ class Footprint(NamedTuple):
         return round(max(map(self.reserved, self.usages)) / share)
 
     def reserved(self, usage: Usage) -> int:
-        """On CUDA, the tensors and the gaps between them."""
+        """The bytes in tensors, plus on CUDA the allocator's gaps between them."""
         cached = usage.reserved[int(self.captured)] if self.layout.accelerator == "cuda" else 0
         return int(max(cached, usage.peaks.sum(1).max()))
 
 
 def checked_model(config: Config, layout: Layout, tracer: Tracer) -> nn.Module:
-    """The model, once the run has passed a launch's checks."""
+    """Run a launch's checks, on fake tensors if possible, and return the model."""
     with suppress(UntraceableError), fake_mode(layout.accelerator):
         return check_training(config, layout, tracer.dataset)
     return check_training(config, layout, tracer.dataset)
 
 
 def _footprint(config: Config, layout: Layout, usages: list[Usage]) -> Footprint:
-    """With cuBLAS's workspace, which is no tensor."""
+    """The traced usages plus cuBLAS's workspace, which a trace cannot see."""
     if layout.accelerator != "cuda":
         return Footprint(layout, usages, False)
     captured, usages = uses_program(config, layout, custom_callbacks(config)), copy.deepcopy(usages)
-    # The forward and the backward thread; and validation, beside a captured step's own stream.
+    # One each for the forward and backward threads, and one for validation if steps are captured.
     library = (2 + captured) * CUBLAS_WORKSPACE
     for usage in usages:
         for amounts in (usage.peaks[1:], usage.most):
@@ -73,56 +73,56 @@ class Budget:
         self._traced: dict[str, list[Usage]] = {}
 
     def as_given(self) -> Footprint:
-        """With the micro-batch that the run's probes should choose, where they do."""
+        """The config's own footprint, at the micro-batch size that its probes would choose."""
         sizes = micro_batch_sizes(self.config, self.layout)
         if self.config.memory.budget_mb is None:
-            return self._taken({}, sizes[-1])
-        return self._largest({}, sizes)
+            return self._measure({}, sizes[-1])
+        return self._largest_fitting({}, sizes)
 
     def fits(self, found: Footprint) -> bool:
         assert self.config.memory.budget_mb is not None
         return found.needed <= self.config.memory.budget_mb * 2**20
 
     def cheapest(self) -> tuple[list[str], Footprint]:
-        """The overrides that fit, or else all that help.
+        """The overrides that make the run fit or, if none do, all those that save memory.
 
-        More passes come first, since they add no arithmetic; then each saver in turn.
+        A smaller micro-batch comes first, since it adds no arithmetic. The other options follow.
         """
         share, changes = self.config.data.batch_size // self.layout.data, Changes()
         most = self.layout.micro_batch_size
         sizes = [n for n in range(1, most + 1) if share % n == 0 and self._allows({}, n)]
-        for saver in self._savers():
-            if self.fits(self._taken(changes, sizes[0])):
+        for option in self._memory_options():
+            if self.fits(self._measure(changes, sizes[0])):
                 break
-            if self._allows(changes | saver, sizes[0]):
-                before, after = (self._taken(changes | x, sizes[0]) for x in ({}, saver))
-                changes |= saver if after.needed < before.needed else {}
-        for key in list(changes)[:-1]:  # a later saver may do without it
+            if self._allows(changes | option, sizes[0]):
+                before, after = (self._measure(changes | x, sizes[0]) for x in ({}, option))
+                changes |= option if after.needed < before.needed else {}
+        for key in list(changes)[:-1]:  # a later option may have made it needless
             without = {other: value for other, value in changes.items() if other != key}
-            if key != "model.executor" and self.fits(self._taken(without, sizes[0])):
+            if key != "model.executor" and self.fits(self._measure(without, sizes[0])):
                 changes = without
-        found = self._largest(changes, sizes)
+        found = self._largest_fitting(changes, sizes)
         if found.layout.micro_batch_size < most:
             changes["data.micro_batch_size"] = found.layout.micro_batch_size
         return [f"{key}={str(value).lower()}" for key, value in changes.items()], found
 
-    def _savers(self) -> list[Changes]:
-        config, savers = self.config, list[Changes]()
+    def _memory_options(self) -> list[Changes]:
+        config, options = self.config, list[Changes]()
         if config.model.executor not in (None, "auto") and self.layout.accelerator != "mps":
-            savers.append({"model.executor": "auto"})
+            options.append({"model.executor": "auto"})
         if self.as_given().captured:
-            savers.append({"trainer.capture": False})
+            options.append({"trainer.capture": False})
         if config.memory.recompute_every != 1:
             is_lean = config.model.has_neurons and not config.memory.recompute_every
-            savers.append({"memory.lean": True} if is_lean else {"memory.recompute_every": 1})
+            options.append({"memory.lean": True} if is_lean else {"memory.recompute_every": 1})
         if not offloaded(config):
-            savers += [{"memory.offload": part} for part in config.parallel.offloadable]
-        return [*savers, {"memory.offload": "all"}]
+            options += [{"memory.offload": part} for part in config.parallel.offloadable]
+        return [*options, {"memory.offload": "all"}]
 
-    def _largest(self, changes: Changes, sizes: list[int]) -> Footprint:
-        """The largest micro-batch that fits, or the smallest."""
-        fitting = bisect_left(sizes, True, key=lambda n: not self.fits(self._taken(changes, n)))
-        return self._taken(changes, sizes[max(0, fitting - 1)])
+    def _largest_fitting(self, changes: Changes, sizes: list[int]) -> Footprint:
+        """The footprint at the largest micro-batch size that fits, or else at the smallest."""
+        fitting = bisect_left(sizes, True, key=lambda n: not self.fits(self._measure(changes, n)))
+        return self._measure(changes, sizes[max(0, fitting - 1)])
 
     def _changed(self, changes: Changes, size: int) -> tuple[Config, Layout]:
         config = copy.deepcopy(self.config)
@@ -142,7 +142,7 @@ class Budget:
             return False
         return True
 
-    def _taken(self, changes: Changes, size: int) -> Footprint:
+    def _measure(self, changes: Changes, size: int) -> Footprint:
         config, layout = self._changed(changes, size)
         key = repr((config.model, config.memory, size))
         if key not in self._traced:

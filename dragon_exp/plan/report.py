@@ -1,4 +1,4 @@
-"""What a config would take, worked out without its devices, its data or its model's memory."""
+"""Build a plan's report, without the config's devices or data and without allocating its model."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -33,7 +33,7 @@ Report = dict[str, Any]
 
 
 def plan(config: Config, notes: Sequence[str] = ()) -> Report:
-    """It refuses what a launch would, and writes nothing."""
+    """The report. It refuses any config that a launch would refuse, and writes no file."""
     config, machine = fill_auto_keys(config, RunFolder.of(config.run), None), machine_for(config)
     layout = resolve_layout_and_precision(config, machine)
     notes = [*notes, *assumptions(config, layout)]
@@ -41,7 +41,7 @@ def plan(config: Config, notes: Sequence[str] = ()) -> Report:
     model, budget = checked_model(config, layout, tracer), Budget(config, machine, tracer)
     try:
         found, is_traced = budget.as_given(), True
-        verdict = _verdict(budget, found)
+        verdict = _budget_report(budget, found)
     except UntraceableError as error:
         found, is_traced = _lower_bound(config, layout, tracer, model), False
         verdict = None
@@ -69,12 +69,12 @@ def plan(config: Config, notes: Sequence[str] = ()) -> Report:
         "memory": [_memory(config, found, stage) for stage in range(len(found.usages))],
         "sent_bytes": [_named(MESSAGES, each.sent) for each in found.usages] if is_traced else None,
         "budget": verdict,
-        "notes": [*notes, *_limits(config, layout)],
+        "notes": [*notes, *_caveats(config, layout)],
     }
 
 
 def _executor(config: Config, layout: Layout) -> str | None:
-    """What `auto` becomes."""
+    """The executor that the run would use, with `auto` resolved."""
     if config.model.executor is None:
         return None
     with fake_mode(layout.accelerator):
@@ -85,7 +85,7 @@ def _executor(config: Config, layout: Layout) -> str | None:
 
 
 def _lower_bound(config: Config, layout: Layout, tracer: Tracer, model: nn.Module) -> Footprint:
-    """What an update takes or, if that cannot be traced either, the least share of the weights."""
+    """The memory of an update alone or, if that cannot be traced either, of a shard of weights."""
     with suppress(UntraceableError):
         return Footprint(layout, tracer.trace(config, layout, count=0), False)
     peaks = np.zeros((len(PHASES), len(KINDS)))
@@ -94,8 +94,8 @@ def _lower_bound(config: Config, layout: Layout, tracer: Tracer, model: nn.Modul
     return Footprint(layout, [Usage(peaks, peaks[0], np.zeros(2), zero, zero, zero)], False)
 
 
-def _verdict(budget: Budget, found: Footprint) -> Report | None:
-    """`overrides` are what the run's probes will choose, if it fits, or else what to add."""
+def _budget_report(budget: Budget, found: Footprint) -> Report | None:
+    """If the run fits, `overrides` is what its probes will choose. If not, it is what to add."""
     if budget.config.memory.budget_mb is None:
         return None
     fits = budget.fits(found)
@@ -116,7 +116,7 @@ def _verdict(budget: Budget, found: Footprint) -> Report | None:
 
 
 def _flops(config: Config, tracer: Tracer, found: Footprint, executor: str | None) -> Report:
-    """A formula's, or else the products that the trace saw, recomputed ones included."""
+    """FLOPs by the model's formula, or else from the traced products, recomputed ones included."""
     data, seen = config.data, found.layout.data * found.layout.tensor
     seen *= 0 if executor == "fused" else sum(round(float(each.flops)) for each in found.usages)
     if data.seq_len is None:
@@ -164,14 +164,14 @@ def _pipeline(config: Config, layout: Layout, model: nn.Module) -> Report | None
     if layout.stages == 1:
         return None
     assert isinstance(model, Staged)
-    links, sizes = model.stages(), dict(model.named_parameters(remove_duplicate=False))
-    spans = cut_stages(len(links) - 2, layout.stages * layout.virtual)
-    layers = [[link - 1 for link in span if 0 < link < len(links) - 1] for span in spans]
+    parts, sizes = model.stages(), dict(model.named_parameters(remove_duplicate=False))
+    spans = cut_stages(len(parts) - 2, layout.stages * layout.virtual)
+    layers = [[part - 1 for part in span if 0 < part < len(parts) - 1] for span in spans]
     rows = timeline(layout, list(map(len, layers)), _batch(config, layout)["micro_batches"])
     stages = []
     for stage, row in enumerate(rows):
-        own = [links[link] for span in spans[stage :: layout.stages] for link in span]
-        held = {sizes[name] for link in own for name in link.parameters}
+        own = [parts[part] for span in spans[stage :: layout.stages] for part in span]
+        held = {sizes[name] for part in own for name in part.parameters}
         stages.append(
             {
                 "stage": stage,
@@ -191,12 +191,12 @@ def _state(config: Config, model: nn.Module) -> Report | None:
 
 
 def _schedule(config: Config, groups: Groups) -> list[Report]:
-    """The update after each step at which something turns, and after some between them."""
+    """The optimizer's settings at each quarter, end of a warm-up, freeze and thaw."""
     last, own = config.trainer.max_steps - 1, config.groups.values()
-    turns = {last * quarter // 4 for quarter in range(5)}
-    turns |= {step for group in own for step in (group.freeze_from, group.freeze_until) if step}
+    steps = {last * quarter // 4 for quarter in range(5)}
+    steps |= {step for group in own for step in (group.freeze_from, group.freeze_until) if step}
     for schedule in filter(None, (config.schedule, *(group.schedule for group in own))):
-        turns.add((schedule.warmup_steps or 1) - 1)
+        steps.add((schedule.warmup_steps or 1) - 1)
     rated = [name for name, g in config.groups.items() if g.lr_scale != 1 or g.schedule]
     return [
         {
@@ -206,7 +206,7 @@ def _schedule(config: Config, groups: Groups) -> list[Report]:
             "frozen": groups.frozen_groups(step),
             "trainable_parameters": sum(groups.sizes[name] for name in groups.trainable(step)),
         }
-        for step in sorted(turns)
+        for step in sorted(steps)
         if step <= last
     ]
 
@@ -230,12 +230,12 @@ def _named(names: Sequence[str], values: Any) -> dict[str, int]:
     return dict(zip(names, map(int, values), strict=True))
 
 
-def _limits(config: Config, layout: Layout) -> list[str]:
-    """What the trace does not see."""
-    is_open = is_autotuned(config) and config.memory.budget_mb is None
+def _caveats(config: Config, layout: Layout) -> list[str]:
+    """Notes on what the trace leaves out."""
+    is_probed = is_autotuned(config) and config.memory.budget_mb is None
     limits = {
         "The run's probes will choose the micro-batch, and this is for the largest. Set "
-        "memory.budget_mb to plan for their choice.": is_open,
+        "memory.budget_mb to plan for their choice.": is_probed,
         "torch.compile is not traced: this is the uncompiled step.": config.trainer.compile,
         config.parallel.plan_note: True,
         config.task.plan_note: True,

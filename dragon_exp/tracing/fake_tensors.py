@@ -1,7 +1,7 @@
-"""A device that is not there: tensors with sizes and no values, which act as they would on a GPU.
+"""Fake tensors, which have sizes and no values, made to behave as they would on a GPU.
 
 A torch without CUDA cannot fake CUDA tensors, since autograd asks the driver for streams. So the
-device is the fake `cpu:0`, the host is plain `cpu`, and what CUDA does otherwise is put in by hand.
+device is the fake `cpu:0`, the host is plain `cpu`, and CUDA's differences are added by hand.
 This file and memory_tracker.py hold every use of torch's private API that planning needs. The tests
 in tests/tracing/ fail when that API changes.
 """
@@ -36,12 +36,12 @@ DEVICE = torch.device("cpu", 0)
 aten = torch.ops.aten
 
 # Autocast runs these in fp32 on CUDA, and leaves them alone on a CPU.
-_WIDENED = """
+_FP32_OPS = """
     acos asin cosh sinh tan erfinv exp expm1 log log10 log2 log1p logsumexp reciprocal rsqrt
     pow.Tensor_Scalar pow.Tensor_Tensor softplus layer_norm group_norm cosine_similarity
 """
-_SUMMED_WIDE = "softmax.int log_softmax.int cumsum cumprod sum sum.dim_IntList"
-_MACHINERY = (
+_FP32_REDUCTIONS = "softmax.int log_softmax.int cumsum cumprod sum sum.dim_IntList"
+_INTERNAL_FILES = (
     str(Path(torch.__file__).parent),
     __file__,
     str(Path(__file__).with_name("memory_tracker.py")),
@@ -55,7 +55,7 @@ class UntraceableError(Exception):
 
 @contextmanager
 def overriding(owner: object, **replacements: Any) -> Iterator[None]:
-    """Replace attributes of torch for a while, where fake tensors fall short and it has no hook.
+    """Replace attributes inside the block. It is for changes to torch that have no hook.
 
     A `TorchFunctionMode` would not do: torch turns it off in backward passes and custom operators.
     """
@@ -76,7 +76,9 @@ def fake_mode(accelerator: str) -> Iterator[None]:
         warnings.catch_warnings(action="ignore"),
         overriding(logging.getLogger(FakeTensor.__module__), disabled=True),
         overriding(FakeTensor, data=property(_DATA.__get__, _set_data), new_tensor=_new_tensor),
-        overriding(torch, tensor=_placing(torch.tensor), as_tensor=_placing(torch.as_tensor)),
+        overriding(
+            torch, tensor=_keeping_device(torch.tensor), as_tensor=_keeping_device(torch.as_tensor)
+        ),
         overriding(torch.utils, swap_tensors=_swap),
         # Every fake storage's address is 0, and code may tell storages apart by theirs.
         overriding(UntypedStorage, data_ptr=lambda storage: storage._cdata),
@@ -92,18 +94,15 @@ def fake_mode(accelerator: str) -> Iterator[None]:
             reason = f"{type(error).__name__}: {str(error).strip()}".partition("\n")[0]
             if isinstance(error, DataDependentOutputException | DynamicOutputShapeException):
                 reason = f"{error.func} needs values"
-            raise UntraceableError(f"{reason}, at {_place(error)}") from error
+            frames = traceback.extract_tb(error.__traceback__)
+            frame = next(each for each in reversed(frames) if is_own_code(each.filename))
+            where = f"{Path(frame.filename).name}:{frame.lineno}"
+            raise UntraceableError(f"{reason}, at {where}") from error
 
 
 def is_own_code(file: str) -> bool:
     """Whether a file is the project's or a user's, rather than torch's or the tracer's."""
-    return not file.startswith(_MACHINERY)
-
-
-def _place(error: Exception) -> str:
-    frames = traceback.extract_tb(error.__traceback__)
-    frame = next(each for each in reversed(frames) if is_own_code(each.filename))
-    return f"{Path(frame.filename).name}:{frame.lineno}"
+    return not file.startswith(_INTERNAL_FILES)
 
 
 def fake_copy(module: nn.Module) -> nn.Module:
@@ -137,8 +136,8 @@ def on_real_tensors(function: Callable[..., T]) -> Callable[..., T]:
     return _disable_current_modes()(function)
 
 
-def _placing(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """A tensor made from numbers starts as a real one, which drops the device's index."""
+def _keeping_device(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Move the result afterwards: torch first builds a real tensor, which has no device index."""
     return lambda *args, device=None, **options: make(*args, **options).to(device=device)
 
 
@@ -148,7 +147,7 @@ def _new_tensor(like: Tensor, numbers: Any, **options: Any) -> Tensor:
 
 
 def _set_data(tensor: FakeTensor, data: Tensor) -> None:
-    """torch leaves a fake tensor on its old device."""
+    """Set `data`, and the device too: torch would leave a fake tensor on its old one."""
     _DATA.__set__(tensor, data)
     tensor.fake_device = data.device
 
@@ -168,7 +167,7 @@ def _like_cuda() -> Iterator[None]:
         assuming(H100),
         torch.library._scoped_library("aten", "IMPL") as library,
     ):
-        for names, kernel in ((_WIDENED, _widened), (_SUMMED_WIDE, _summed_wide)):
+        for names, kernel in ((_FP32_OPS, _in_fp32), (_FP32_REDUCTIONS, _reduce_in_fp32)):
             for name in names.split():
                 packet, _, overload = name.partition(".")
                 op = getattr(getattr(aten, packet), overload or "default")
@@ -178,17 +177,17 @@ def _like_cuda() -> Iterator[None]:
         yield
 
 
-def _is_narrow(x: object) -> bool:
+def _is_half(x: object) -> bool:
     return isinstance(x, Tensor) and x.dtype in (torch.bfloat16, torch.float16)
 
 
-def _widened(op: Any, *args: Any, **options: Any) -> Any:
+def _in_fp32(op: Any, *args: Any, **options: Any) -> Any:
     with torch.autocast("cpu", enabled=False):
-        return op(*(x.float() if _is_narrow(x) else x for x in args), **options)
+        return op(*(x.float() if _is_half(x) else x for x in args), **options)
 
 
-def _summed_wide(op: Any, x: Tensor, *args: Any, **options: Any) -> Any:
-    if _is_narrow(x) and not any(isinstance(a, torch.dtype) for a in (*args, *options.values())):
+def _reduce_in_fp32(op: Any, x: Tensor, *args: Any, **options: Any) -> Any:
+    if _is_half(x) and not any(isinstance(a, torch.dtype) for a in (*args, *options.values())):
         options["dtype"] = torch.float32
     with torch.autocast("cpu", enabled=False):
         return op(x, *args, **options)
@@ -210,9 +209,9 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """CUDA's choice of kernel. A CPU keeps the T×T weights in more cases, as with dropout."""
+    """Use CUDA's kernel. A CPU stores the T×T weights in more cases, such as with dropout."""
     is_plain, width = q.ndim == 4 and q.dtype != torch.float64, q.shape[-1]
-    if is_plain and _is_narrow(q) and mask is None and width <= 256:
+    if is_plain and _is_half(q) and mask is None and width <= 256:
         return aten._scaled_dot_product_flash_attention(q, k, v, p, causal, scale=scale)[0]
     if mask is not None and mask.dtype == torch.bool:
         mask = torch.where(mask, 0.0, q.new_full((), -torch.inf))

@@ -22,7 +22,7 @@ from torch.utils.flop_counter import flop_registry
 
 from dragon_exp.kernels.triton.gpu import H100
 from dragon_exp.optim.optimizers import local
-from dragon_exp.tracing.allocator import Allocator, Piece
+from dragon_exp.tracing.allocator import Allocator, Block
 from dragon_exp.tracing.fake_tensors import DEVICE, aten, overriding
 
 KINDS = ("weights", "gradients", "optimizer", "activations", "state", "workspace")
@@ -43,16 +43,16 @@ _EFFICIENT_BACKWARD = aten._scaled_dot_product_efficient_attention_backward.defa
 
 
 @dataclass(eq=False)
-class Block:
-    """An allocation. Time is counted in allocations: it is alive from `born` to before `died`."""
+class Allocation:
+    """Time is counted in allocations. This one is alive while born <= time < died."""
 
     size: int
     born: int
     phase: str
     on_device: bool
     died: int = _ALIVE
-    kind: str | None = None  # workspace, unless it turns out to be more
-    terms: tuple["Block", ...] = ()  # the gradients that autograd added to make it
+    kind: str | None = None  # one of KINDS; None counts as workspace
+    terms: tuple["Allocation", ...] = ()  # the gradients that autograd added to make it
     is_product: bool = False
 
     @property
@@ -65,8 +65,8 @@ def tensors_in(tree: Any) -> list[Tensor]:
 
 
 @cache
-def _body(op: Any) -> Any:
-    """What to run in an operator's place, so that the tensors it makes on the way are seen."""
+def _decomposition(op: Any) -> Any:
+    """The code inside a composite operator, if any. Running it shows the operator's temporaries."""
     if op.namespace == "dragon_exp":
         return OPDEFS[op.name()]._init_fn
     if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE):
@@ -75,23 +75,23 @@ def _body(op: Any) -> Any:
 
 
 def _attention_buffer(op: Any, queries: Tensor) -> int:
-    """The bytes in which it sums the queries' gradient: to repeat exactly, once for each split."""
+    """Bytes of the fp32 buffer for the queries' gradient. Deterministic flash has one a split."""
     is_split = op is _FLASH_BACKWARD and torch.are_deterministic_algorithms_enabled()
     splits = -(-H100.processors // queries.shape[:2].numel()) if is_split else 1
     return 4 * queries.numel() * splits
 
 
 class MemoryTracker(TorchDispatchMode):
-    """Use it inside `fake_mode`, through `recording`. Its user says which `phase` has begun."""
+    """Use it inside `fake_mode`, through `recording`. The caller sets `phase`."""
 
     def __init__(self, alignment: int = 1) -> None:
         super().__init__()
         self.alignment = alignment
         self.phase = "setup"  # "passes" is recorded as "forward" and "backward"
-        self.blocks: list[Block] = []
+        self.blocks: list[Allocation] = []
         self.flops = 0  # of the passes
         self.sent = Counter[str]()  # bytes by collective, as a ring sends them
-        self._live: dict[int, Block] = {}
+        self._live: dict[int, Allocation] = {}
         self._forward_since: int | None = None
         self._depth = 0
 
@@ -100,7 +100,7 @@ class MemoryTracker(TorchDispatchMode):
         resize = UntypedStorage.resize_
 
         def resized(storage: UntypedStorage, size: int) -> UntypedStorage:
-            """FSDP gathers and frees weights so, with no operator."""
+            """FSDP allocates and frees gathered weights by resizing, which calls no operator."""
             resize(storage, size)
             if old := self._live.get(id(storage)):
                 old.died, old.kind = len(self.blocks), "weights"
@@ -111,19 +111,19 @@ class MemoryTracker(TorchDispatchMode):
         with overriding(UntypedStorage, resize_=resized), self:
             yield
 
-    def block_of(self, tensor: Tensor) -> Block | None:
+    def block_of(self, tensor: Tensor) -> Allocation | None:
         return self._live.get(id(tensor.untyped_storage()))
 
     def mark(self, kind: str, tree: Any) -> None:
-        """Say what these tensors are. A gradient's terms are gradients too."""
+        """Set the kind of these tensors, and of the gradients that were summed to make them."""
         blocks = [block for x in tensors_in(tree) if (block := self.block_of(x))]
         while blocks:
             block = blocks.pop()
             block.kind = kind
             blocks += block.terms
 
-    def mark_the_rest(self, kind: str, since: int = 0) -> None:
-        """Say what all is that is alive now, and is at most an activation so far."""
+    def mark_remaining(self, kind: str, since: int = 0) -> None:
+        """Set the kind of live allocations from `since` on that have none or are activations."""
         for block in self._live.values():
             if block.born >= since and block.kind in (None, "activations"):
                 block.kind = kind
@@ -145,35 +145,35 @@ class MemoryTracker(TorchDispatchMode):
         return changes.cumsum(0)[:end]
 
     def reserved(self, captured_from: int | None) -> int:
-        """The most that CUDA's allocator would hold, if steps were recorded from that time on."""
-        allocator, pieces, in_place = Allocator(), dict[Block, Piece](), self._in_place()
-        dying, handles = defaultdict[int, list[Block]](list), set[tuple[bool, bool]]()
+        """The most that CUDA's allocator would reserve, with a graph captured from that time."""
+        allocator, held, in_place = Allocator(), dict[Allocation, Block](), self._in_place()
+        dying, handles = defaultdict[int, list[Allocation]](list), set[tuple[bool, bool]]()
         for block in self.blocks:
             for dead in dying.pop(block.born, []):
-                if dead in pieces:
-                    allocator.free(pieces.pop(dead))
+                if dead in held:
+                    allocator.free(held.pop(dead))
             if block.born == captured_from:
                 allocator.empty_cache()
             pool = "default"
             if captured_from is not None and block.phase in ("forward", "backward", "update"):
                 pool = "warm-up" if block.born < captured_from else "graph"
             if block.on_device and block.size:
-                old = pieces.pop(in_place[block]) if block in in_place else None
-                pieces[block] = old or allocator.allocate(block.size, pool)
+                old = held.pop(in_place[block]) if block in in_place else None
+                held[block] = old or allocator.allocate(block.size, pool)
                 dying[block.died].append(block)
             handle = pool == "default", block.phase == "backward"  # its stream and its thread
             if block.is_product and handle not in handles:
                 handles.add(handle)
-                allocator.allocate(CUBLAS_WORKSPACE, pool)  # for good, so its segment stays
+                allocator.allocate(CUBLAS_WORKSPACE, pool)  # never freed, so its segment stays
         return allocator.most
 
-    def _in_place(self) -> dict[Block, Block]:
-        """Autograd adds in place to a sum that nothing else holds, but not under a mode."""
+    def _in_place(self) -> dict[Allocation, Allocation]:
+        """Each sum, and the term that autograd would overwrite with it outside a dispatch mode."""
         return {b: b.terms[0] for b in self.blocks if b.terms and b.terms[0].died == b.born + 1}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if DTensor in types:
-            return NotImplemented  # it comes again, as operators on this rank's part
+            return NotImplemented  # DTensor calls again with this rank's local tensors
         if op is _DEVICE_OF:
             return args[0].device
         kwargs = kwargs or {}
@@ -181,7 +181,7 @@ class MemoryTracker(TorchDispatchMode):
             return self._collective(op, args)
         node = torch._C._current_autograd_node()
         self._note_direction(node)
-        if body := _body(op):
+        if body := _decomposition(op):
             self._depth += 1
             try:
                 with self:
@@ -190,7 +190,7 @@ class MemoryTracker(TorchDispatchMode):
                 self._depth -= 1
         result = op(*args, **kwargs)
         for tensor in [result] if isinstance(result, Tensor) else tensors_in(result):
-            self.enter(tensor, op)
+            self.track(tensor, op)
         if count := flop_registry.get(op.overloadpacket):
             self.blocks[-1].is_product = True
             operands = args[:2] if op is aten.bmm.dtype else args
@@ -202,18 +202,18 @@ class MemoryTracker(TorchDispatchMode):
             self._note_gradient(node, op, args, result)
         return result
 
-    def enter(self, tensor: Tensor, op: Any) -> None:
+    def track(self, tensor: Tensor, op: Any) -> None:
         storage = tensor.untyped_storage()
         if id(storage) not in self._live and tensor.device.type != "meta":
             self._live[id(storage)] = self._allocate(storage.nbytes(), tensor.device == DEVICE)
             weakref.finalize(storage, self._free, id(storage))
 
-    def _allocate(self, size: int, on_device: bool) -> Block:
+    def _allocate(self, size: int, on_device: bool) -> Allocation:
         phase = self.phase
         if phase == "passes":
             phase = "forward" if torch._C._current_autograd_node() is None else "backward"
         size = -(-size // self.alignment) * self.alignment
-        self.blocks.append(Block(size, len(self.blocks), phase, on_device))
+        self.blocks.append(Allocation(size, len(self.blocks), phase, on_device))
         return self.blocks[-1]
 
     def _free(self, key: int) -> None:
@@ -225,7 +225,7 @@ class MemoryTracker(TorchDispatchMode):
             if self._forward_since is None and self.phase == "passes":
                 self._forward_since = len(self.blocks)
         elif self._forward_since is not None:
-            self.mark_the_rest("activations", self._forward_since)
+            self.mark_remaining("activations", self._forward_since)
             self._forward_since = None
         if self.phase != "passes":
             self._forward_since = None
@@ -253,6 +253,5 @@ class MemoryTracker(TorchDispatchMode):
     def send(self, collective: str, size: int, ranks: int) -> None:
         """Count a collective over a whole tensor of `size` bytes."""
         if ranks > 1:
-            self.sent[collective] += (
-                (1 + (collective == "all_reduce")) * size * (ranks - 1) // ranks
-            )
+            rounds = 2 if collective == "all_reduce" else 1
+            self.sent[collective] += rounds * size * (ranks - 1) // ranks

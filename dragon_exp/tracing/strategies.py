@@ -27,13 +27,13 @@ from dragon_exp.tracing.memory_tracker import MemoryTracker
 
 def planned_strategy(config: Config, layout: Layout, rank: int, tracker: MemoryTracker) -> Strategy:
     ranks = _Ranks(DEVICE, rank, layout.world)
-    if layout.stages > 1:
-        return Stage(config, layout, ranks, tracker)
-    if isinstance(config.parallel, ZeroConfig):
-        return _Zero(config, layout, ranks, tracker)
+    if layout.stages > 1 or isinstance(config.parallel, ZeroConfig):
+        fake = (FakePipeline if layout.stages > 1 else _FakeZero)(config, layout, ranks)
+        fake.tracker = tracker
+        return fake
     strategy = build_strategy(config, layout, ranks)
     if isinstance(strategy, DdpStrategy):
-        strategy.wrapper = partial(_Buckets, tracker)
+        strategy.wrapper = partial(_FakeDdp, tracker)
     return strategy
 
 
@@ -42,8 +42,8 @@ class _Ranks(Ranks):
         return on_real_tensors(super().mesh)(**sizes)  # it reads the ranks from a tensor
 
 
-class _Buckets(nn.Module):
-    """DDP's wrapper: a second copy of the gradients, summed in a step's last pass."""
+class _FakeDdp(nn.Module):
+    """Stands in for DDP. Its buckets copy the gradients, and are reduced in a step's last pass."""
 
     def __init__(
         self, tracker: MemoryTracker, module: nn.Module, process_group: Any, **options: Any
@@ -72,16 +72,13 @@ class _Buckets(nn.Module):
                 parameter.grad = bucket
 
 
-class _Zero(Strategy):
-    """What DeepSpeed holds at most: stage 3 is taken to keep all the weights gathered."""
+class _FakeZero(Strategy):
+    """Stands in for DeepSpeed's ZeRO, as an upper bound: stage 3 keeps all the weights gathered."""
 
-    def __init__(
-        self, config: Config, layout: Layout, ranks: Ranks, tracker: MemoryTracker
-    ) -> None:
-        super().__init__(config, layout, ranks)
-        self.tracker, self.level = tracker, cast(ZeroConfig, config.parallel).zero_stage
+    tracker: MemoryTracker
 
     def make_optimizer(self) -> torch.optim.Optimizer:
+        self.level = cast(ZeroConfig, self.config.parallel).zero_stage
         home = "cpu" if "optimizer" in offloaded(self.config) else self.root_device
         self.slices = {
             name: nn.Parameter(torch.empty(-(-p.numel() // self.world_size), device=home))
@@ -123,16 +120,11 @@ class _Zero(Strategy):
 _STAGE_3 = ["all_gather", "all_gather", "reduce_scatter"]  # in each pass
 
 
-class Stage(PipelineStrategy):
-    """A pipeline's rank that follows its schedule alone, and makes up what it would receive."""
+class FakePipeline(PipelineStrategy):
+    """One pipeline rank, which follows its schedule alone and receives empty tensors."""
 
-    messages: Sequence[Tensor]  # one like each span's output, on the host
-
-    def __init__(
-        self, config: Config, layout: Layout, ranks: Ranks, tracker: MemoryTracker
-    ) -> None:
-        super().__init__(config, layout, ranks)
-        self.tracker = tracker
+    tracker: MemoryTracker
+    messages: Sequence[Tensor]  # on the host, in the shape of each span's output
 
     def run_schedule(self, scale: float) -> None:
         outputs: dict[tuple[int, int], Tensor] = {}
@@ -146,8 +138,8 @@ class Stage(PipelineStrategy):
             if span if backward else not is_last:
                 self.tracker.sent["send"] += self.messages[span - backward].nbytes
 
-    def sample(self, span: int, x: Tensor | None, batch: MicroBatch) -> Tensor:
-        """What a span sends on."""
+    def span_output(self, span: int, x: Tensor | None, batch: MicroBatch) -> Tensor:
+        """A span's output for one micro-batch."""
         self._batches = [batch]
         return self.forward_span(span, x, 0, 1.0)
 

@@ -34,7 +34,7 @@ from dragon_exp.tracing.fake_tensors import (
     fake_process_group,
 )
 from dragon_exp.tracing.memory_tracker import KINDS, MemoryTracker, tensors_in
-from dragon_exp.tracing.strategies import Stage, planned_strategy
+from dragon_exp.tracing.strategies import FakePipeline, planned_strategy
 from dragon_exp.training.fit import attach_model
 
 PHASES = ("setup", "prepare", "forward", "backward", "update", "validation")
@@ -42,7 +42,7 @@ MESSAGES = ("all_reduce", "all_gather", "reduce_scatter", "send")
 
 
 class Usage(NamedTuple):
-    """A rank's, in a step after the first."""
+    """What one rank holds, sends and computes in a step after the first."""
 
     peaks: np.ndarray  # [PHASES, KINDS]: bytes at each phase's fullest moment
     most: np.ndarray  # [KINDS]: each kind's own peak
@@ -68,27 +68,29 @@ class Tracer:
             self.real_model = construct(config.model, self.vocab_size)
 
     def usages(self, config: Config, layout: Layout) -> list[Usage]:
-        """For each of a pipeline's stages, or else for rank 0."""
+        """The usage of each pipeline stage, or of rank 0 if there is no pipeline."""
         count = config.data.batch_size // layout.data // layout.micro_batch_size
 
         def by_count(length: int | None = None) -> list[Usage]:
             trace = partial(self.trace, config, layout, length=length)
-            if not self._keeps(layout):
+            if not self._holds_each_pass(layout):
                 return trace(count)
-            return _extended(trace, 2 * layout.stages, 3 * layout.stages, count)
+            return _extrapolate(trace, 2 * layout.stages, 3 * layout.stages, count)
 
         # The recurrent executor runs operators for each token, and would take minutes to trace.
         is_slow = config.model.executor == "recurrent"
         if is_slow and config.data.seq_len and not getattr(config.task, "chunk", 0):
-            return _extended(by_count, 8 * layout.tensor, 16 * layout.tensor, config.data.seq_len)
+            return _extrapolate(
+                by_count, 8 * layout.tensor, 16 * layout.tensor, config.data.seq_len
+            )
         return by_count()
 
     def trace(
         self, config: Config, layout: Layout, count: int, length: int | None = None
     ) -> list[Usage]:
-        """Steps of `count` micro-batches, or with none of updates alone. `length` cuts a text."""
+        """Trace steps of `count` micro-batches, or only updates if it is 0. `length` cuts rows."""
         config, size, found = copy.deepcopy(config), layout.micro_batch_size, []
-        keeps = self._keeps(layout)
+        keeps = self._holds_each_pass(layout)
         config.data.batch_size = max(1, count) * size * layout.data
         rows = self.dataset.batch(0, range(size))
         held_out = self.dataset.validation_batch(range(min(size, self.dataset.validation_rows)))
@@ -96,21 +98,23 @@ class Tracer:
             config.data.seq_len = length
             rows, held_out = tree_map(lambda x: x[:, :length], (rows, held_out))
         with fake_mode(layout.accelerator):
-            messages = self._messages(config, layout, rows) if layout.stages > 1 and count else []
+            messages = (
+                self._span_outputs(config, layout, rows) if layout.stages > 1 and count else []
+            )
             for stage in range(layout.stages):
                 tracker = MemoryTracker(ALIGNMENT if layout.accelerator == "cuda" else 1)
-                with _peers(layout, stage), tracker.recording():
-                    strategy = self.assembled(config, layout, tracker, stage)
-                    if isinstance(strategy, Stage):
+                with _process_group(layout, stage), tracker.recording():
+                    strategy = self.build_rank(config, layout, tracker, stage)
+                    if isinstance(strategy, FakePipeline):
                         strategy.messages = messages
-                    found.append(_follow(strategy, tracker, [rows] * count, held_out, keeps))
+                    found.append(_trace_rank(strategy, tracker, [rows] * count, held_out, keeps))
         return found
 
-    def _keeps(self, layout: Layout) -> bool:
+    def _holds_each_pass(self, layout: Layout) -> bool:
         """Whether the task or the layout holds something of each pass until the step ends."""
         return self.task_carries or layout.stages > 1
 
-    def assembled(
+    def build_rank(
         self, config: Config, layout: Layout, tracker: MemoryTracker, rank: int = 0
     ) -> Strategy:
         """Inside `fake_mode`: a rank as `fit` would build it, but not compiled."""
@@ -121,21 +125,23 @@ class Tracer:
         attach_model(strategy, self.dataset, model)
         return strategy
 
-    def _messages(self, config: Config, layout: Layout, rows: Any) -> list[Tensor]:
-        """Something shaped as each span's output, from one micro-batch's way down the pipeline."""
-        with _peers(layout, 0):
+    def _span_outputs(self, config: Config, layout: Layout, rows: Any) -> list[Tensor]:
+        """Empty tensors in the shape of each span's output, found by running one micro-batch."""
+        with _process_group(layout, 0):
             stages: list[Any] = [
-                self.assembled(config, layout, MemoryTracker(), rank)
+                self.build_rank(config, layout, MemoryTracker(), rank)
                 for rank in range(layout.stages)
             ]
-        batch, outputs = passes_of(stages[0], 0, [rows])[0], list[Tensor | None]([None])
+        batch, outputs = prepare_passes(stages[0], 0, [rows])[0], list[Tensor | None]([None])
         for span in range(layout.stages * layout.virtual - 1):
-            outputs.append(stages[span % layout.stages].sample(span, outputs[-1], batch))
+            outputs.append(stages[span % layout.stages].span_output(span, outputs[-1], batch))
         return [torch.empty_like(x, device="cpu") for x in outputs if x is not None]
 
 
-def _extended(trace: Callable[[int], list[Usage]], few: int, more: int, wanted: int) -> list[Usage]:
-    """Each further micro-batch or token adds as much as the last, so two short traces will do."""
+def _extrapolate(
+    trace: Callable[[int], list[Usage]], few: int, more: int, wanted: int
+) -> list[Usage]:
+    """Usage grows linearly with micro-batches or tokens, so two short traces predict a long one."""
     if wanted <= more:
         return trace(wanted)
     times, found = (wanted - few) / (more - few), []
@@ -148,11 +154,11 @@ def _extended(trace: Callable[[int], list[Usage]], few: int, more: int, wanted: 
     return found
 
 
-def _peers(layout: Layout, rank: int) -> AbstractContextManager[None]:
+def _process_group(layout: Layout, rank: int) -> AbstractContextManager[None]:
     return nullcontext() if layout.name == "single" else fake_process_group(rank, layout.world)
 
 
-def passes_of(strategy: Strategy, step: int, batches: Sequence[Any]) -> list[MicroBatch]:
+def prepare_passes(strategy: Strategy, step: int, batches: Sequence[Any]) -> list[MicroBatch]:
     """Where `prepare_step` reads values, a task may offer `sketch_step`, which reads none."""
     batches, task = to_device(list(batches), DEVICE), strategy.objective.task
     if isinstance(task, Preparing):
@@ -161,12 +167,12 @@ def passes_of(strategy: Strategy, step: int, batches: Sequence[Any]) -> list[Mic
     return [MicroBatch(batch, keys) for batch in batches]
 
 
-def _follow(
+def _trace_rank(
     strategy: Strategy, tracker: MemoryTracker, batches: list[Any], held_out: Any, keeps: bool
 ) -> Usage:
-    """Twice round, since the first time makes the optimizer's state and what a task carries.
+    """Trace two rounds of steps, since the first creates the optimizer's and the task's state.
 
-    Unless something `keeps` a part of each pass, one pass and then two tell what many do.
+    If nothing `keeps` a part of each pass, rounds of one and of two passes predict any number.
     """
 
     def validate() -> None:
@@ -179,7 +185,7 @@ def _follow(
     validate()
     steps, work, is_short = itertools.count(), [], len(batches) > 2 and not keeps
     for passes in (1, 2) if is_short else (None, None):
-        for like in _fullest_steps(strategy):
+        for like in _peak_steps(strategy):
             start = len(tracker.blocks)
             tracker.flops, tracker.sent = 0, Counter()
             strategy.set_trainable(strategy.groups.trainable(like))
@@ -192,7 +198,7 @@ def _follow(
     flops, *sent = work[1] + (work[1] - work[0]) * (len(batches) - 2) * is_short
     tracker.mark("weights", [strategy.held_tensors(), list(strategy.objective.buffers())])
     tracker.mark("optimizer", list(strategy.optimizer.state.values()))
-    tracker.mark_the_rest("state")
+    tracker.mark_remaining("state")
 
     validate()
 
@@ -209,9 +215,9 @@ def _follow(
 def _step(
     strategy: Strategy, tracker: MemoryTracker, step: int, batches: list[Any], most: int | None
 ) -> None:
-    """As `Experiment.training_step`, with at `most` so many of the micro-batches run."""
+    """Like `Experiment.training_step`, but it runs only the first `most` micro-batches."""
     tracker.phase = "prepare"
-    passes = passes_of(strategy, step, batches[:most])
+    passes = prepare_passes(strategy, step, batches[:most])
     size = sum(x.nbytes for x in tensors_in(batches[0])) * len(batches[most:]) if most else 0
     other_batches = torch.empty(size, dtype=torch.uint8, device=DEVICE)
     tracker.mark("activations", other_batches)
@@ -219,7 +225,7 @@ def _step(
 
     def before_update() -> None:
         tracker.mark("gradients", strategy.gradients())
-        tracker.mark_the_rest("state", since=start)
+        tracker.mark_remaining("state", since=start)
         tracker.phase = "update"
 
     stepper = Stepper(strategy.config, strategy.objective, reads_values=False)
@@ -235,8 +241,8 @@ def _update_alone(strategy: Strategy, tracker: MemoryTracker) -> None:
     strategy.update()
 
 
-def _fullest_steps(strategy: Strategy) -> list[int]:
-    """The steps at which the run thaws something, less those whose parameters another includes."""
+def _peak_steps(strategy: Strategy) -> list[int]:
+    """Step 0 and each thaw, except where another of them trains a superset of the parameters."""
     groups, end = strategy.groups, strategy.config.trainer.max_steps
     thaws = {0, *(group.freeze_until or 0 for group in groups.configs.values())}
     sets = {frozenset(groups.trainable(step)): step for step in sorted(thaws) if step < end}

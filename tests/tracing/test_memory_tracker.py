@@ -21,7 +21,7 @@ def left_by(function, accelerator):
     with fake_mode(accelerator), torch.autocast("cpu", torch.bfloat16):
         x = torch.empty(1, 4, 4096, 64, dtype=torch.bfloat16, device=DEVICE, requires_grad=True)
         with tracker.recording():
-            tracker.enter(x, None)
+            tracker.track(x, None)
             result = function(x)
             return (sum(tracker.alive()) - x.nbytes) / 2**20, result.dtype
 

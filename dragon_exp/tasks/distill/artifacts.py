@@ -1,4 +1,4 @@
-"""The student's features of some held-out crops, drawn now and then and at the end."""
+"""A callback that draws the student's features of a few held-out crops."""
 
 from typing import cast
 
@@ -11,15 +11,16 @@ from dragon_exp.errors import UsageError
 from dragon_exp.models.build import construct
 from dragon_exp.models.contracts import Staged
 from dragon_exp.runs.console import log
+from dragon_exp.runs.files import replacing
 from dragon_exp.runs.media import Picture, Video
 from dragon_exp.tasks.distill.config import ArtifactsConfig, require_extra
 from dragon_exp.tasks.distill.dataset import ImageDataset
-from dragon_exp.tasks.distill.drawing import draw, write_picture, write_video
+from dragon_exp.tasks.distill.drawing import draw, write_video
 from dragon_exp.training.callbacks.base import Order, StepCallback
 
 
 def after_each_layer(model: Staged, pixels: Tensor) -> list[Tensor]:
-    """What the output stage makes of the stream at each depth. The last is the model's output."""
+    """The output stage's result on the residual stream after each layer."""
     first, *layers, last = model.stages()
     x, outputs = first.run(pixels, None), []
     for layer in layers:
@@ -29,7 +30,7 @@ def after_each_layer(model: Staged, pixels: Tensor) -> list[Tensor]:
 
 
 class Artifacts(StepCallback):
-    """Rank 0 draws from a whole copy of the student, which every layout can put together."""
+    """Rank 0 draws with a gathered copy of the student, so this works on every layout."""
 
     order = Order.SHOW
 
@@ -68,7 +69,8 @@ class Artifacts(StepCallback):
         path = self.module.folder.path / "artifacts" / f"{self.name}-{self.module.step:08}.png"
         path.parent.mkdir(exist_ok=True)
         if self.config.format == "images":
-            write_picture(path, draw(pixels, model(inputs).cpu(), teacher))
+            with replacing(path) as temporary:
+                draw(pixels, model(inputs).cpu(), teacher).save(temporary, "PNG")
             return Picture(path)
         assert isinstance(model, Staged)
         outputs = enumerate(after_each_layer(model, inputs), start=1)

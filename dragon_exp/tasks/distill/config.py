@@ -35,7 +35,7 @@ class VisionConfig(SizedModel):
     reads_tokens = False
 
     def resolve(self, config: Config) -> None:
-        pkgutil.resolve_name("dragon_exp.tasks.distill.dataset.size_student")(config)
+        pkgutil.resolve_name("dragon_exp.tasks.distill.dataset.resolve_student_sizes")(config)
 
     def check(self, config: Config) -> None:
         if self.n_neurons % self.n_head:
@@ -69,8 +69,8 @@ class ImagesConfig(DataConfig):
     val_max_tokens: int = result(250_000, "Most patches in a validation.", least=1)
     cache_dir: str | None = execution(None, "Where features are cached; null is the user's cache.")
 
-    implementation = "dragon_exp.tasks.distill.dataset.build_images"
-    blank_implementation = "dragon_exp.tasks.distill.dataset.build_blank_images"
+    implementation = "dragon_exp.tasks.distill.dataset.ImageDataset"
+    blank_implementation = "dragon_exp.tasks.distill.dataset.BlankImages"
     fingerprint_of = "data or the teacher"
     fingerprint_mismatch = "the images or the teacher differ (data.path, val_path or task.teacher)"
     replaced_by_eval_data = ()  # the baselines still read data.path

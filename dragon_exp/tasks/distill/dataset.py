@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Iterator, Sequence
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, lru_cache
 from importlib import metadata
 from typing import Any, NamedTuple, cast
 
@@ -23,12 +23,12 @@ from dragon_exp.runs.stored import StoredModel
 from dragon_exp.seeds import derive_seed
 from dragon_exp.tasks.distill.config import DistillConfig, ImagesConfig
 from dragon_exp.tasks.distill.feature_cache import FeatureCache
-from dragon_exp.tasks.distill.images import blend, cut, find_pictures, read_picture, vary
+from dragon_exp.tasks.distill.images import augment, blend, find_pictures, random_crop, read_picture
 from dragon_exp.tasks.distill.teacher import Teacher
 
-CROPS_FORMAT = 1  # raise it when a crop comes to have other pixels
-HELD_OUT_CROPS = 64  # of each image, at most
-BASELINE_CROPS = 512  # of the training crops, for the teacher's mean
+CROPS_FORMAT = 1  # part of the cache's key: raise it if a change alters any crop's pixels
+HELD_OUT_CROPS = 64  # the most from each image
+BASELINE_CROPS = 512  # training crops over which the teacher's features are averaged
 _CHUNK = 16  # crops that the teacher reads at once, outside a step
 
 
@@ -49,8 +49,9 @@ class ImageDataset:
     their validation set and their cache.
     """
 
-    def __init__(self, data: ImagesConfig, task: DistillConfig, seed: int) -> None:
-        self.data, self.seed = data, seed
+    def __init__(self, config: Config, source: StoredModel | None = None) -> None:
+        data, task = cast(ImagesConfig, config.data), cast(DistillConfig, config.task)
+        self.data, self.seed = data, config.seed
         cache = cache_folder(data)
         self.files = find_pictures(data.path, "data.path", cache)
         if data.val_path is None:
@@ -69,7 +70,7 @@ class ImageDataset:
             )
         self.teacher = teacher = Teacher(task.teacher)
         self.teacher_digest = teacher.digest(cache)
-        patches = _grid(data, teacher) ** 2
+        patches = _patches_across(data, teacher) ** 2
         self.training_rows = -(-data.crops // len(self.train)) * len(self.train)
         most = max(1, data.val_max_tokens // patches)
         self.validation_rows = min(HELD_OUT_CROPS * len(self.held_out), most)
@@ -88,23 +89,24 @@ class ImageDataset:
             recipe = (CROPS_FORMAT, data.image_size, data.min_area, data.augment)
             key = _digest(self.teacher_digest, self.train, recipe, metadata.version("pillow"))
             self.cache = FeatureCache(cache / "features" / key, (1 + patches, teacher.width))
-        # Each keeps about 256 MB. The smallest crop is enlarged only if its file is too small.
+        # Images are read at a size where even the smallest crop needs no enlarging.
         self._side = math.ceil(data.image_size / math.sqrt(data.min_area))
+        # Each of these two caches holds about 256 MB.
         self._picture = lru_cache(2**28 // (6 * self._side**2))(read_picture)
-        self._pixels = lru_cache(2**28 // (3 * data.image_size**2))(self._make)
+        self._pixels = lru_cache(2**28 // (3 * data.image_size**2))(self._crop_pixels)
 
     def batch(self, step: int, rows: range) -> dict[str, Tensor]:
         draws = (step * self.data.batch_size + row for row in rows)
-        places = [locate(self.seed, self.training_rows, draw)[1] for draw in draws]
-        return self.examples(self.crops(places, held_out=False))
+        indices = [locate(self.seed, self.training_rows, draw)[1] for draw in draws]
+        return self.examples(self.crops(indices, held_out=False))
 
     def validation_batch(self, rows: range) -> dict[str, Tensor]:
-        """Also `mean`, shaped as `features`: what the baselines predict."""
+        """The batch also has `mean`, the baselines' prediction, in the shape of `features`."""
         batch = self.examples(self.crops(rows, held_out=True))
         return batch | {"mean": self.mean.repeat(len(rows), 1, 1)}
 
     def crops(self, rows: Sequence[int], held_out: bool) -> list[Crop]:
-        """The images take turns."""
+        """Consecutive rows cycle through the images."""
         images = self.held_out if held_out else self.train
         return [Crop(images[row % len(images)], row // len(images), held_out) for row in rows]
 
@@ -127,9 +129,11 @@ class ImageDataset:
             sums.append(torch.cat((F.normalize(x[:, :1], dim=-1), norm(x[:, 1:])), dim=1).sum(0))
         return torch.stack(sums).sum(0) / len(crops)
 
-    def fill_cache(self) -> bool:
-        """Store every crop's features now. Whether they were all there already."""
-        assert self.cache is not None
+    def prepare_cache(self, accelerator: str) -> dict[str, Any]:
+        """Cache the features of every crop. `cached` is true if all of them were there already."""
+        if self.cache is None:
+            return {}
+        self.teacher.to(accelerator)
         crops = self.crops(range(self.training_rows), held_out=False)
         crops += self.crops(range(self.validation_rows), held_out=True)
         missing = sorted(crop for crop in crops if not self.cache.has(crop.name))
@@ -139,7 +143,7 @@ class ImageDataset:
             self.examples(chunk)
             if not self.cache.has(chunk[-1].name):
                 raise RunError(f"Cannot write to {self.cache.folder}. Set data.cache_dir.")
-        return not missing
+        return {"cached": not missing}
 
     def spec_entries(self) -> dict[str, Any]:
         return {
@@ -164,28 +168,24 @@ class ImageDataset:
     def check_sources(self) -> None:
         self.teacher.check(cache_folder(self.data))
 
-    def prepare_cache(self, accelerator: str) -> dict[str, Any]:
-        if self.cache is None:
-            return {}
-        self.teacher.to(accelerator)
-        return {"cached": self.fill_cache()}
-
-    def _make(self, crop: Crop) -> NDArray[np.uint8]:
+    def _crop_pixels(self, crop: Crop) -> NDArray[np.uint8]:
         seed = derive_seed("crop", *crop)
         if crop.held_out or not self.data.augment:
             is_whole = crop.held_out and crop.number == 0
-            return self._cut(crop.image, None if is_whole else seed)
-        pixels = vary(self._cut(crop.image, seed), derive_seed("vary", seed))
+            return self._crop(crop.image, None if is_whole else seed)
+        pixels = augment(self._crop(crop.image, seed), derive_seed("vary", seed))
         if seed % 2:
             return pixels
-        # On a few images alone, a student learns only to tell them apart.
+        # Blend in a second crop. With few images, a student would learn only to tell them apart.
         seed = derive_seed("other", seed)
-        other = vary(self._cut(self.train[seed % len(self.train)], seed), derive_seed("vary", seed))
+        other = augment(
+            self._crop(self.train[seed % len(self.train)], seed), derive_seed("vary", seed)
+        )
         return blend(pixels, other, derive_seed("blend", seed))
 
-    def _cut(self, image: str, seed: int | None) -> NDArray[np.uint8]:
+    def _crop(self, image: str, seed: int | None) -> NDArray[np.uint8]:
         picture = self._picture(self.files[image], self._side)
-        return cut(picture, self.data.image_size, self.data.min_area, seed)
+        return random_crop(picture, self.data.image_size, self.data.min_area, seed)
 
 
 class BlankImages(ImageDataset):
@@ -193,7 +193,7 @@ class BlankImages(ImageDataset):
 
     @cached_property
     def mean(self) -> Tensor:
-        return torch.empty(1 + _grid(self.data, self.teacher) ** 2, self.teacher.width)
+        return torch.empty(1 + _patches_across(self.data, self.teacher) ** 2, self.teacher.width)
 
     def examples(self, crops: Sequence[Crop]) -> dict[str, Tensor]:
         side = self.data.image_size
@@ -201,17 +201,8 @@ class BlankImages(ImageDataset):
         return {name: torch.empty(len(crops), *shape) for name, shape in shapes.items()}
 
 
-def build_images(
-    config: Config, source: StoredModel | None, kind: type[ImageDataset] = ImageDataset
-) -> ImageDataset:
-    return kind(cast(ImagesConfig, config.data), cast(DistillConfig, config.task), config.seed)
-
-
-build_blank_images = partial(build_images, kind=BlankImages)
-
-
-def size_student(config: Config) -> None:
-    """Fill in what the student takes from its data and teacher, so that it opens without them."""
+def resolve_student_sizes(config: Config) -> None:
+    """Copy the student's sizes from its data and teacher, so that it later loads without them."""
     model = config.model
     data, task = cast(ImagesConfig, config.data), cast(DistillConfig, config.task)
     teacher = Teacher(task.teacher)
@@ -228,7 +219,7 @@ def size_student(config: Config) -> None:
         setattr(model, key, size)
 
 
-def _grid(data: ImagesConfig, teacher: Teacher) -> int:
+def _patches_across(data: ImagesConfig, teacher: Teacher) -> int:
     grid, rest = divmod(data.image_size, teacher.patch_size)
     if rest:
         raise UsageError(

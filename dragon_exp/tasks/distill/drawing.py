@@ -3,18 +3,16 @@
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from PIL import Image, ImageDraw
 from torch import Tensor
 
 from dragon_exp.kernels.layer import norm
 from dragon_exp.runs.files import replacing
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
 
 TILE, GAP, HEADER = 160, 4, 20  # pixels; H.264 needs even sides
 FRAMES_PER_SECOND = 2
@@ -24,33 +22,31 @@ _CODECS = {"mp4": ("libx264", "yuv420p"), "avi": ("mjpeg", "yuvj420p")}
 def colours(features: Tensor, teacher: Tensor) -> Tensor:
     """RGB [P, 3] in 0..1 for patches [P, W], along the teacher's first three principal axes.
 
-    With the same axes for both, a student that agrees has the teacher's colours.
+    Both models use the same axes, so a student that matches the teacher gets the same colours.
     """
     features, teacher = (x - x.mean(0) for x in (norm(features), norm(teacher)))
     axes = torch.linalg.svd(teacher, full_matrices=False).Vh[:3]
-    axes = axes * axes.gather(1, axes.abs().argmax(1, keepdim=True)).sign()  # SVD's is arbitrary
+    axes = axes * axes.gather(1, axes.abs().argmax(1, keepdim=True)).sign()  # fix the sign
     scores = F.pad(features @ axes.T, (0, 3 - len(axes)))
     spread = scores.square().mean().sqrt().clamp(min=1e-4)
     return (0.5 + scores / (4 * spread)).clamp(0, 1)
 
 
-def lengths(features: Tensor) -> Tensor:
-    """Grey [P, 3], from black for the shortest patch to white for the longest."""
+def norm_map(features: Tensor) -> Tensor:
+    """Grey [P, 3], from black for the smallest feature norm to white for the largest."""
     sizes = features.norm(dim=-1, keepdim=True)
     return ((sizes - sizes.min()) / (sizes.max() - sizes.min()).clamp(min=1e-6)).expand(-1, 3)
 
 
-def draw(pixels: Tensor, student: Tensor, teacher: Tensor, note: str = "") -> "Image":
-    """A strip for each of pixels [B, 3, S, S], given features [B, 1 + P, W]."""
-    from PIL import Image, ImageDraw
-
+def draw(pixels: Tensor, student: Tensor, teacher: Tensor, note: str = "") -> Image.Image:
+    """A row of tiles for each image in pixels [B, 3, S, S]. The features are [B, 1 + P, W]."""
     pitch, grid = TILE + GAP, math.isqrt(teacher.shape[1] - 1)
     sheet = Image.new("RGB", (4 * pitch - GAP, HEADER + len(pixels) * pitch - GAP), "white")
     labels = ("input", f"student norms{note}", f"student PCA{note}", "teacher PCA")
     for column, label in enumerate(labels):
         ImageDraw.Draw(sheet).text((column * pitch + 2, 2), label, "black", font_size=12)
     for row, (ours, theirs) in enumerate(zip(student[:, 1:], teacher[:, 1:], strict=True)):
-        maps = (lengths(ours), colours(ours, theirs), colours(theirs, theirs))
+        maps = (norm_map(ours), colours(ours, theirs), colours(theirs, theirs))
         tiles = (pixels[row].permute(1, 2, 0), *(each.reshape(grid, grid, 3) for each in maps))
         for column, tile in enumerate(tiles):
             image = Image.fromarray((tile.nan_to_num() * 255).round().byte().numpy())
@@ -59,12 +55,7 @@ def draw(pixels: Tensor, student: Tensor, teacher: Tensor, note: str = "") -> "I
     return sheet
 
 
-def write_picture(path: Path, sheet: "Image") -> None:
-    with replacing(path) as temporary:
-        sheet.save(temporary, "PNG")
-
-
-def write_video(path: Path, sheets: Sequence["Image"]) -> None:
+def write_video(path: Path, sheets: Sequence[Image.Image]) -> None:
     import av
 
     kind = path.suffix[1:]

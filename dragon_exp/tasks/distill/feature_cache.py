@@ -1,4 +1,4 @@
-"""The teacher's features on disk, a file for each crop, which ends in a checksum."""
+"""The teacher's features on disk. Each crop has one file, which ends in a checksum."""
 
 import zlib
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ from dragon_exp.runs.files import replacing
 
 
 class FeatureCache:
-    """Filled as crops come up. A file appears whole or not at all, so ranks need no lock."""
+    """A crop is cached on first use. Files are written atomically, so ranks need no lock."""
 
     def __init__(self, folder: Path, shape: tuple[int, int]) -> None:
         self.folder, self.shape = folder, shape
@@ -28,7 +28,7 @@ class FeatureCache:
             ) from None
 
     def get(self, names: Sequence[str], compute: Callable[[list[int]], Tensor]) -> Tensor:
-        """The named crops' features. `compute` gets the places in `names` of those not stored."""
+        """The named crops' features. `compute` gets the indices in `names` of the uncached ones."""
         found = {at: x for at, name in enumerate(names) if (x := self._read(name)) is not None}
         if missing := [at for at in range(len(names)) if at not in found]:
             for at, features in zip(missing, compute(missing).cpu(), strict=True):

@@ -1,4 +1,4 @@
-"""Image files: which there are, how each is read, and its crops."""
+"""Find, read, crop and augment images."""
 
 import importlib.util
 import math
@@ -6,37 +6,35 @@ import random
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from dragon_exp.data.reading.sources import disk_cached, find_files, sha256
 from dragon_exp.errors import UsageError
 from dragon_exp.runs.console import log
 from dragon_exp.tasks.distill.config import require_extra
 
-if TYPE_CHECKING:
-    from PIL.Image import Image
-
-# Those in scikit-image's wheel that it marks as CC0 or free of copyright. docs/distill.md has more.
+# The images in scikit-image's wheel that it marks as CC0 or free of copyright.
 PHOTOGRAPHS = (
     *("astronaut.png", "brick.png", "camera.png", "cell.png", "chelsea.png", "clock_motion.png"),
     *("coffee.png", "coins.png", "grass.png", "gravel.png", "hubble_deep_field.jpg", "ihc.png"),
     *("retina.jpg", "rocket.jpg", "text.png"),
 )
-# Pillow knows more, and hands some of them to other programs.
+# Pillow reads more formats, but runs external programs for some of them.
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF")
 _READABLE = (
     "avif", "bmp", "gif", "jfif", "jpeg", "jpg", "pgm", "png", "ppm", "tif", "tiff", "webp",
 )  # fmt: skip
-_SUFFIXES = (*_READABLE, "heic", "heif", "jxl")  # photographs too, so an error beats leaving out
-_PHOTOMETRIC = 262  # the tag of a TIFF, which is 0 where 0 is white
-_NAMED = 5  # unreadable files in a message
+_SUFFIXES = (*_READABLE, "heic", "heif", "jxl")  # the last three get an error, not a silent skip
+_PHOTOMETRIC = 262  # a TIFF tag; its value 0 means that a pixel of 0 is white
+_NAMED = 5  # the most unreadable files that a message names
 
 
 def find_pictures(pattern: str | None, key: str, cache: Path) -> dict[str, Path]:
-    """The images, by the hash of their bytes and in its order. Each is known to be readable."""
+    """The image files, keyed and sorted by the hash of their bytes. Unreadable ones are refused."""
     if pattern is None:
         require_extra("skimage", "data=images without data.path")
         package: Any = importlib.util.find_spec("skimage")
@@ -75,10 +73,8 @@ def _check(files: list[Path]) -> list[str]:
     return list(map(str, found))
 
 
-def read_picture(file: Path, side: int) -> "Image":
-    """Upright, in 8-bit RGB, on white where transparent, with a short side of at most `side`."""
-    from PIL import Image, ImageOps, UnidentifiedImageError
-
+def read_picture(file: Path, side: int) -> Image.Image:
+    """The image upright, in 8-bit RGB, on a white background, with a short side up to `side`."""
     try:
         # Given a path, Pillow maps a grey TIFF into memory, and then turns it wrongly.
         with file.open("rb") as stream, Image.open(stream, formats=_FORMATS) as stored:
@@ -92,16 +88,14 @@ def read_picture(file: Path, side: int) -> "Image":
     except UnidentifiedImageError:
         kinds = ", ".join(_FORMATS)
         raise UsageError(f"Cannot read {file}: Pillow reads it as none of {kinds}.") from None
-    except Exception as error:  # each decoder has its own
+    except Exception as error:  # each decoder raises its own kinds
         raise UsageError(f"Cannot read {file}: {str(error).rstrip('.')}.") from None
     scale = min(1, side / min(image.size))
     return image.resize((round(image.width * scale), round(image.height * scale)))
 
 
-def _eight_bits(image: "Image", is_negative: bool) -> "Image":
-    """Pillow's own conversion clips deep grey at 255, which leaves a white page."""
-    from PIL import Image
-
+def _eight_bits(image: Image.Image, is_negative: bool) -> Image.Image:
+    """Scale 16-bit or float grey to 8 bits. Pillow would clip it at 255, leaving it all white."""
     if not image.mode.startswith(("I", "F")):
         return image
     values, white = np.asarray(image), 1 if image.mode == "F" else 65535
@@ -113,20 +107,20 @@ def _eight_bits(image: "Image", is_negative: bool) -> "Image":
     return Image.fromarray((values * np.float32(255 / white)).round().astype(np.uint8))
 
 
-def cut(image: "Image", size: int, min_area: float, seed: int | None) -> NDArray[np.uint8]:
-    """A square crop [size, size, 3]. Without a seed it is the largest, from the middle."""
-    from PIL.Image import Resampling
-
+def random_crop(
+    image: Image.Image, size: int, min_area: float, seed: int | None
+) -> NDArray[np.uint8]:
+    """A square crop [size, size, 3]. Without a seed, the largest one at the centre."""
     draw = random.Random(seed).random  # the one method that Python keeps the same in each version
     area, across, down = (1, 0.5, 0.5) if seed is None else (min_area ** draw(), draw(), draw())
     side = min(image.size) * math.sqrt(area)
     left, top = across * (image.width - side), down * (image.height - side)
     box = (left, top, min(left + side, image.width), min(top + side, image.height))
-    return np.asarray(image.resize((size, size), Resampling.BICUBIC, box))
+    return np.asarray(image.resize((size, size), Image.Resampling.BICUBIC, box))
 
 
-def vary(pixels: NDArray[np.uint8], seed: int) -> NDArray[np.uint8]:
-    """Mirrored, turned, and in other colours."""
+def augment(pixels: NDArray[np.uint8], seed: int) -> NDArray[np.uint8]:
+    """Mirror, rotate and recolour a crop at random."""
     draw = random.Random(seed).random
     pixels = np.rot90(pixels[:, :: 1 if draw() < 0.5 else -1], int(4 * draw()))
     x = pixels[..., np.argsort([draw(), draw(), draw()])].astype(np.float32)
@@ -139,8 +133,6 @@ def vary(pixels: NDArray[np.uint8], seed: int) -> NDArray[np.uint8]:
 
 def blend(under: NDArray[np.uint8], over: NDArray[np.uint8], seed: int) -> NDArray[np.uint8]:
     """Random blobs of one crop on another, with edges from sharp to as wide as the crop."""
-    from PIL import Image
-
     draw = random.Random(seed).random
     cells, sharpness = 2 + int(6 * draw()), 100 ** draw()
     coarse = np.array([draw() for _ in range(cells**2)], np.float32).reshape(cells, cells)

@@ -13,8 +13,8 @@ from dragon_exp.models.base import INIT_STD, StagedModel
 from dragon_exp.models.contracts import Stage
 from dragon_exp.models.dragon.lowbit.config import MATRICES
 
-POSITION_STD = 0.2  # beside about 0.5 for a projected patch
-FAINT = 0.03  # a texture with less contrast stays faint, so that noise is not blown up
+POSITION_STD = 0.2  # a projected patch has about 0.5
+TEXTURE_FLOOR = 0.03  # lower contrast is not scaled up to unit variance, since it is noise
 
 
 def _normal(*shape: int, std: float = INIT_STD) -> nn.Parameter:
@@ -40,9 +40,9 @@ class PatchEmbedding(nn.Module):
                 f"{pixels.dtype} as {list(pixels.shape)}."
             )
         cut = pixels.unfold(2, size, size).unfold(3, size, size).movedim(1, 3).flatten(4)
-        # A patch's texture at unit variance, and its colour faintly: raw, the colour drowns it.
+        # Scale a patch's texture to unit variance, or its mean colour would dominate.
         colour = cut.mean(-1, keepdim=True)
-        texture = F.rms_norm(cut - colour, cut.shape[3:], eps=FAINT**2)
+        texture = F.rms_norm(cut - colour, cut.shape[3:], eps=TEXTURE_FLOOR**2)
         patches = F.linear((texture + (colour - 0.5) / 2).flatten(3), self.weight)
         placed = (patches + self.rows[:, None] + self.columns).flatten(1, 2)
         return torch.cat((self.class_token.expand(len(pixels), 1, -1), placed), dim=1)
@@ -52,7 +52,7 @@ def attend(x: Tensor, v: Tensor) -> Tensor:
     """Each token's mean of v [B, 1, T, D], weighted by its scores x_t · x_s; x is [B, H, T, n]."""
     scores = (x @ x.mT).to(wide(x.dtype))
     totals = scores.sum(-1, keepdim=True)
-    # A token whose neurons are all silent has no scores, and reads nothing.
+    # A token with no active neuron has only zero scores, and gets zero.
     return (scores / torch.where(totals > 0, totals, 1)).to(v.dtype) @ v
 
 

@@ -12,7 +12,7 @@ from dragon_exp.step.contracts import Loss
 from dragon_exp.tasks.distill.dataset import ImageDataset
 
 
-def errors(predicted: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
+def feature_errors(predicted: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
     """The MSE of the layer-normed patches, and 1 − cosine of the class tokens, summed over rows."""
     patches = (norm(predicted[:, 1:]) - norm(wanted[:, 1:])).square().mean((1, 2))
     classes = 1 - F.cosine_similarity(predicted[:, 0], wanted[:, 0], dim=-1)
@@ -39,16 +39,16 @@ class Distillation(nn.Module):
                 f"The model wrote {list(outputs.shape)}, and the teacher {list(wanted.shape)}: "
                 "rows, the class token and then the patches, and the teacher's width."
             )
-        patches, classes = errors(outputs.float(), wanted)
+        patches, classes = feature_errors(outputs.float(), wanted)
         metrics = {"patch_mse": patches, "class_error": classes}
         if (by_position := batch.get("mean")) is not None:
             overall = by_position.clone()
             overall[:, 1:] = by_position[:, 1:].mean(1, keepdim=True)
-            mean_patches, mean_classes = errors(overall, wanted)
+            mean_patches, mean_classes = feature_errors(overall, wanted)
             metrics |= {
                 "mean/loss": mean_patches + mean_classes,
                 "mean/patch_mse": mean_patches,
                 "mean/class_error": mean_classes,
-                "position_mean/patch_mse": errors(by_position, wanted)[0],
+                "position_mean/patch_mse": feature_errors(by_position, wanted)[0],
             }
         return patches + classes, len(wanted), metrics

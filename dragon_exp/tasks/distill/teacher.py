@@ -15,7 +15,7 @@ from dragon_exp.errors import UsageError, suggest
 from dragon_exp.tasks.distill.config import TEACHERS, local_teacher, require_extra
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's, which DINOv2 was trained on
-# All that is read of config.json. Some of its other keys can name code to fetch.
+# Only these keys of config.json are read, since some others can name code to download.
 _ARCHITECTURE = (
     *("hidden_size", "num_hidden_layers", "num_attention_heads", "mlp_ratio", "hidden_act"),
     *("layer_norm_eps", "image_size", "patch_size", "qkv_bias", "use_swiglu_ffn", "use_mask_token"),
@@ -24,14 +24,14 @@ _ADVICE = f"Give {', '.join(TEACHERS)}, a name on huggingface.co, or a folder of
 
 
 class Teacher(nn.Module):
-    """It has no state of its own, and loads its network when first called, where `to` has said."""
+    """Its state dict is empty. The first call loads the network, onto the device given to `to`."""
 
     def __init__(self, name: str) -> None:
         super().__init__()
         require_extra("transformers", "task=distill")
         self.name = name
-        self.place: Tensor
-        self.register_buffer("place", torch.empty(0, device="cpu"), persistent=False)
+        self.anchor: Tensor  # empty; it records where `to` has moved the module
+        self.register_buffer("anchor", torch.empty(0, device="cpu"), persistent=False)
         try:
             stored = json.loads(self._file("config.json").read_bytes())
             if stored["model_type"] != "dinov2":
@@ -46,12 +46,12 @@ class Teacher(nn.Module):
         self.architecture = {key: stored[key] for key in _ARCHITECTURE if key in stored}
 
     def digest(self, cache: Path) -> str:
-        """Of its architecture and its weights' files, wherever they are."""
+        """A hash of the architecture and of the weights' contents, but not of their paths."""
         parts = [self.architecture, *(content_hash(file, cache) for file in self._weights)]
         return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
     def check(self, cache: Path) -> None:
-        """Refuse weights that do not load. Only the first launch with them takes the time."""
+        """Refuse weights that do not load. A success is cached, so only one launch pays for it."""
         disk_cached(
             f"loads as {self.architecture}", self._weights, cache, lambda: bool(self._load())
         )
@@ -59,7 +59,7 @@ class Teacher(nn.Module):
     @torch.no_grad()
     def forward(self, pixels: Tensor) -> Tensor:
         """Features [B, 1 + patches, width] of pixels [B, 3, S, S] in 0..1, always in fp32."""
-        network, x = self._network, pixels.to(self.place.device)
+        network, x = self._network, pixels.to(self.anchor.device)
         x = (x - x.new_tensor(MEAN)[:, None, None]) / x.new_tensor(STD)[:, None, None]
         with torch.backends.cudnn.flags(enabled=False):  # it would round the patches to TF32
             return network(pixel_values=x).last_hidden_state
@@ -67,7 +67,7 @@ class Teacher(nn.Module):
     @cached_property
     def _network(self) -> Any:
         """A cached property is no submodule, so no state dict has these weights."""
-        return self._load().to(self.place.device)
+        return self._load().to(self.anchor.device)
 
     def _load(self) -> Any:
         from transformers import Dinov2Config, Dinov2Model
@@ -83,7 +83,7 @@ class Teacher(nn.Module):
                 local_files_only=True,
                 output_loading_info=True,
             )
-        except Exception as error:  # a wrong type in the config is a plain one
+        except Exception as error:  # a wrong type in config.json raises a bare Exception
             raise self._refusal(error) from None
         network, report = loaded
         if missing := sorted(report["missing_keys"]):  # which transformers fills at random
@@ -113,7 +113,7 @@ class Teacher(nn.Module):
         from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
         repository = TEACHERS.get(self.name, self.name)
-        try:  # the copy at hand comes first, so that later launches need no network
+        try:  # the cached copy comes first, so that later launches need no network
             known = try_to_load_from_cache(repository, name)
             return Path(known if isinstance(known, str) else hf_hub_download(repository, name))
         except Exception as error:  # the hub's errors and its HTTP client's share no base

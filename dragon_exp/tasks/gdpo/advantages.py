@@ -19,7 +19,7 @@ class Moments(NamedTuple):
     variance: float
 
 
-def gated(hard: Tensor, easy: Tensor, config: GdpoConfig) -> Tensor:
+def apply_gate(hard: Tensor, easy: Tensor, config: GdpoConfig) -> Tensor:
     """The easy rewards [prompts, answers], with 0 where the hard one is under the threshold."""
     if config.gate == "off":
         return easy
@@ -28,8 +28,8 @@ def gated(hard: Tensor, easy: Tensor, config: GdpoConfig) -> Tensor:
     return easy.masked_fill(hard < hard.quantile(config.gate_percentile, -1, keepdim=True), 0)
 
 
-def within_groups(rewards: Tensor) -> Tensor:
-    rewards = rewards - rewards[:, :1]  # so that equal ones give exactly 0, however large
+def standardize_in_groups(rewards: Tensor) -> Tensor:
+    rewards = rewards - rewards[:, :1]  # so that equal rewards give exactly 0, however large
     variance, mean = torch.var_mean(rewards, -1, correction=0, keepdim=True)
     return (rewards - mean) / (variance + EPS).sqrt()
 
@@ -37,12 +37,14 @@ def within_groups(rewards: Tensor) -> Tensor:
 def advantages(
     hard: Tensor, easy: Tensor, config: GdpoConfig, running: Moments | None = None
 ) -> tuple[Tensor, Moments | None]:
-    """For the global batch's rewards [prompts, answers]; and the running averages after it."""
-    easy = gated(hard, easy, config)
+    """The advantages of the global batch's rewards [prompts, answers], and the new `running`."""
+    easy = apply_gate(hard, easy, config)
     if config.algorithm == "grpo":
-        found = within_groups(config.hard_weight * hard + config.easy_weight * easy)
+        found = standardize_in_groups(config.hard_weight * hard + config.easy_weight * easy)
     else:
-        found = config.hard_weight * within_groups(hard) + config.easy_weight * within_groups(easy)
+        found = config.hard_weight * standardize_in_groups(
+            hard
+        ) + config.easy_weight * standardize_in_groups(easy)
         moments = Moments(float(found.mean()), float(found.var(correction=0)))
         if (decay := config.advantage_ema_decay) is not None:
             pairs = zip(running or moments, moments, strict=True)
@@ -54,8 +56,8 @@ def advantages(
 
 
 def token_losses(log_ratio: Tensor, advantage: Tensor, config: GdpoConfig) -> tuple[Tensor, Tensor]:
-    """Each token's loss, and whether the clip holds it still."""
+    """Each token's loss, and whether the clip zeroes its gradient."""
     ratio = log_ratio.clamp(-LOG_RATIO_LIMIT, LOG_RATIO_LIMIT).exp()
-    reach = float("inf") if config.ratio_clip is None else config.ratio_clip
-    gain, held = ratio * advantage, ratio.clamp(1 - reach, 1 + reach) * advantage
-    return -config.policy_weight * torch.minimum(gain, held), held < gain
+    clip = float("inf") if config.ratio_clip is None else config.ratio_clip
+    gain, clipped = ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage
+    return -config.policy_weight * torch.minimum(gain, clipped), clipped < gain

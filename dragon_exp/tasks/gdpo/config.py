@@ -11,7 +11,7 @@ from dragon_exp.data.config import check_encoding, check_held_out
 from dragon_exp.data.reading.sources import find_files
 from dragon_exp.errors import UsageError
 
-# Beyond these, few puzzles have only one solution.
+# By the grid's size. With more blanks, few puzzles have only one solution.
 MOST_BLANKS = {4: 12, 9: 55}
 ROLLOUTS_FILE = "rollouts.jsonl"
 

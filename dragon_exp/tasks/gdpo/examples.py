@@ -1,4 +1,4 @@
-"""Data whose rows are each one prompt: with its completion to imitate, or alone, to answer."""
+"""Datasets with one prompt a row: with its completion for task=lm, and without for task=gdpo."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
@@ -26,22 +26,24 @@ class Example(NamedTuple):
 
 
 class Examples(ABC):
+    """A source of examples: files of prompts, or a generator of puzzles."""
+
     tokenizer: Tokenizer
     stop: str | None
     fingerprint: str
-    train_rows: int | None = None  # None if they are made as they are drawn
+    train_rows: int | None = None  # None if examples are generated on demand
     validation_rows: int
     longest_prompt: int  # in tokens
     longest_completion: int
     longest_pair: int
-    lacks_completion: str | None = None  # what is wrong with the first example that has none
+    lacks_completion: str | None = None  # a message about the first example without a completion
 
     @abstractmethod
-    def drawn(self, draw: int) -> Example:
-        """The `draw`-th example of a run."""
+    def train_example(self, draw: int) -> Example:
+        """The example at position `draw` in the run's order of training."""
 
     @abstractmethod
-    def held_out(self, index: int) -> Example: ...
+    def val_example(self, index: int) -> Example: ...
 
 
 class ExampleDataset:
@@ -70,10 +72,12 @@ class CompletionDataset(ExampleDataset):
     """A row is a prompt and its completion, and only the completion is a target."""
 
     def batch(self, step: int, rows: range) -> dict[str, Tensor]:
-        return self._joined(self.examples.drawn(step * self.batch_size + row) for row in rows)
+        return self._padded(
+            self.examples.train_example(step * self.batch_size + row) for row in rows
+        )
 
     def validation_batch(self, rows: range) -> dict[str, Tensor]:
-        return self._joined(map(self.examples.held_out, rows))
+        return self._padded(map(self.examples.val_example, rows))
 
     def logit_metrics(self, logits: Tensor, batch: Any) -> dict[str, Metric]:
         """`solved` is the share of rows whose greedy answer is the completion, token for token."""
@@ -81,13 +85,13 @@ class CompletionDataset(ExampleDataset):
         is_right = (logits.argmax(-1) == targets) | (targets == IGNORE)
         return {"solved": (is_right.all(-1).sum(), len(targets))}
 
-    def _joined(self, examples: Iterable[Example]) -> dict[str, Tensor]:
+    def _padded(self, examples: Iterable[Example]) -> dict[str, Tensor]:
         pairs = [(each.prompt_tokens, each.completion_tokens) for each in examples]
-        return joined(pairs, self.examples.longest_pair - 1)
+        return pad_pairs(pairs, self.examples.longest_pair - 1)
 
 
 class PromptDataset(ExampleDataset):
-    """A batch only numbers its rows. The task looks their examples up, and writes the rest."""
+    """A batch holds only row numbers. The task looks up their prompts and samples the answers."""
 
     def batch(self, step: int, rows: range) -> dict[str, Tensor]:
         return {"rows": torch.tensor(rows)}
@@ -105,7 +109,7 @@ def as_dataset(examples: Examples, config: Config) -> ExampleDataset:
     return CompletionDataset(examples, config.data.batch_size)
 
 
-def joined(pairs: Sequence[tuple[Any, Any]], width: int) -> dict[str, Tensor]:
+def pad_pairs(pairs: Sequence[tuple[Any, Any]], width: int) -> dict[str, Tensor]:
     """`inputs` and `targets` [B, width], from the tokens of each row's prompt and its answer."""
     tokens = np.zeros((len(pairs), width + 1), dtype=np.int64)
     targets = np.full((len(pairs), width), IGNORE, dtype=np.int64)

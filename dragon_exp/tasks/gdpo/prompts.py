@@ -51,10 +51,10 @@ class PromptFiles(Examples):
         self.validation = held_out[: config.validation_rows(self.longest_prompt)]
         self.train_rows, self.validation_rows = len(self.train), len(self.validation)
 
-    def drawn(self, draw: int) -> Example:
+    def train_example(self, draw: int) -> Example:
         return self.train[locate(self.seed, len(self.train), draw)[1]]
 
-    def held_out(self, index: int) -> Example:
+    def val_example(self, index: int) -> Example:
         return self.validation[index]
 
     def _read(self, files: Sequence[Path]) -> list[Example]:
@@ -91,7 +91,7 @@ class PromptFiles(Examples):
             )
         try:
             completion = self._completion(record)
-        except ValueError as error:  # your own rewards may need none
+        except ValueError as error:  # a user's reward may need no completion
             self.lacks_completion = self.lacks_completion or f"{where} {error}"
             return Example(prompt, None, record, tokens, None)
         (ended,) = self.tokenizer.encode([completion + (self.stop or "")])
@@ -122,7 +122,7 @@ def _text(record: dict[str, Any], field: str, key: str) -> str:
 
 
 def _split(examples: list[Example], config: PromptsConfig) -> tuple[list[Example], list[Example]]:
-    """By each prompt's hash: its copies stay on one side, and a sorted file is sampled evenly."""
+    """Split by each prompt's hash, so copies stay together and a sorted file is sampled evenly."""
     prompts = sorted({each.prompt for each in examples}, key=derive_seed)
     if len(prompts) < 2:
         raise UsageError(
@@ -130,9 +130,9 @@ def _split(examples: list[Example], config: PromptsConfig) -> tuple[list[Example
             "data.val_path."
         )
     count = min(max(1, round(config.val_fraction * len(prompts))), len(prompts) - 1)
-    places = {prompt: place for place, prompt in enumerate(prompts[:count])}
-    held_out = sorted((e for e in examples if e.prompt in places), key=lambda e: places[e.prompt])
-    return [each for each in examples if each.prompt not in places], held_out
+    order = {prompt: index for index, prompt in enumerate(prompts[:count])}
+    held_out = sorted((e for e in examples if e.prompt in order), key=lambda e: order[e.prompt])
+    return [each for each in examples if each.prompt not in order], held_out
 
 
 def build_prompts(config: Config, source: StoredModel | None) -> ExampleDataset:

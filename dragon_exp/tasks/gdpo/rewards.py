@@ -24,28 +24,22 @@ def exact_match(answer: str, example: Example) -> float:
 
 
 def matching_characters(answer: str, example: Example) -> float:
-    """The share of places, in the longer of the two, that hold the same character."""
+    """The share of positions with the completion's character, out of the longer text's length."""
     answer, right = answer.strip(), (example.completion or "").strip()
-    return (
-        1.0
-        if answer == right
-        else sum(map(str.__eq__, answer, right)) / max(len(answer), len(right))
-    )
+    longer = max(len(answer), len(right))
+    return sum(map(str.__eq__, answer, right)) / longer if longer else 1.0
 
 
-def sudoku_rules(answer: str, example: Example) -> float:
-    return sudoku.rules_kept(example.prompt, answer)
-
-
-def sudoku_solved(answer: str, example: Example) -> float:
-    return sudoku_rules(answer, example) == 1
-
-
-BUILT_IN = {f.__name__: f for f in (exact_match, matching_characters, sudoku_rules, sudoku_solved)}
+BUILT_IN: dict[str, Callable[[str, Example], float]] = {
+    "exact_match": exact_match,
+    "matching_characters": matching_characters,
+    "sudoku_rules": lambda answer, example: sudoku.rules_kept(example.prompt, answer),
+    "sudoku_solved": lambda answer, example: sudoku.rules_kept(example.prompt, answer) == 1,
+}
 
 
 class Reward:
-    """Scores an answer, and fails on a score that would spoil its whole batch."""
+    """Scores an answer. It refuses a NaN or a huge score, which would spoil the whole batch."""
 
     def __init__(self, key: str, node: str | Custom, examples: Examples, least: float) -> None:
         self.key, self.node, self.least = key, node, least
@@ -95,7 +89,7 @@ def _check_examples(key: str, name: str, examples: Examples) -> None:
 
 
 def _users_function(node: Custom, key: str) -> Callable[[str, dict[str, Any]], Any]:
-    """A function gets the node's keys on each call, and a class when it is built."""
+    """The user's reward. A function gets the node's keys on each call, and a class only once."""
     target, keys = load_target(node, key)
     if inspect.isclass(target):
         target, keys = instantiate(node, key), {}

@@ -1,4 +1,4 @@
-"""Some of the answers that GDPO is training on, for the run's folder and its logger."""
+"""A callback that records some of GDPO's training answers, in the run's folder and its logger."""
 
 from typing import Any, cast
 

@@ -1,4 +1,4 @@
-"""Answers to a batch of prompts of any lengths. Each row's depends on its own draws alone."""
+"""Sample answers to prompts of different lengths. A row's answer depends on no other row."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -10,54 +10,54 @@ from torch import Tensor, nn
 from dragon_exp.data.reading.tokenizers import Tokenizer
 from dragon_exp.kernels.layer import wide
 from dragon_exp.models.contracts import Replayable, Stateful
-from dragon_exp.tasks.lm.generation import PREFILL, Sampling, with_movable_position
+from dragon_exp.tasks.lm.generation import PREFILL, Sampling, with_tensor_position
 
-# Logits [B, vocab], and the rows for which they follow the last token so far.
-Reading = Iterator[tuple[Tensor, Sequence[int]]]
+# Each pass gives logits [B, vocab], and the rows that have no more prompt to read.
+Passes = Iterator[tuple[Tensor, Sequence[int]]]
 
 
 @dataclass
 class Answer:
-    tokens: list[int] = field(default_factory=list)  # through the one that ends it
+    tokens: list[int] = field(default_factory=list)  # including the one that ends it
     logps: list[float] = field(default_factory=list)  # of each token, as it was sampled
     text: str = ""  # before the stop
     has_stopped: bool = False
 
 
 def log_probabilities(logits: Tensor, tokens: Tensor, temperature: float) -> Tensor:
-    """Of tokens [...] under logits [..., vocab]."""
+    """The log-probabilities of tokens [...] under logits [..., vocab]."""
     return (logits.float() / temperature).log_softmax(-1).gather(-1, tokens[..., None])[..., 0]
 
 
 @torch.no_grad()
-def write_answers(
+def sample_answers(
     model: nn.Module,
     prompts: Sequence[Sequence[int]],
     draws: Tensor,
     temperature: float,
     tokenizer: Tokenizer,
     stop: str | None,
-    in_step: bool = False,
+    lockstep: bool = False,
 ) -> list[Answer]:
-    """draws[b, k], in [0, 1), picks row b's k-th token. An answer ends at `stop`, or with them.
+    """draws[b, k], in [0, 1), picks row b's k-th token. A row ends at `stop` or its last draw.
 
-    `in_step` makes one whole pass for each column of `draws`, whatever is written: ranks that
-    gather weights for each pass must make as many.
+    With `lockstep`, there is one full forward pass for each column of `draws`, even after all rows
+    have ended. Ranks that gather weights for each pass must all make the same number of passes.
     """
     limit, device, sampling = draws.shape[1], draws.device, Sampling(temperature)
     rows, answers = [list(prompt) for prompt in prompts], [Answer() for _ in prompts]
     decoders = [tokenizer.decoder() for _ in rows]
     for decode, row in zip(decoders, rows, strict=True):
         decode(row)  # a token's text may depend on those before it
-    writing = set(range(len(rows)))
-    with reading(model, rows, device, in_step) as steps:
+    unfinished = set(range(len(rows)))
+    with model_passes(model, rows, device, lockstep) as steps:
         for passes, (logits, ready) in enumerate(steps, start=1):
             logits = logits[:, : tokenizer.vocab_size]
-            places = torch.tensor([[len(each.tokens) % limit] for each in answers]).to(device)
-            picked = sampling.pick(logits, draws.gather(1, places))[:, 0]
+            columns = torch.tensor([[len(each.tokens) % limit] for each in answers]).to(device)
+            picked = sampling.pick(logits, draws.gather(1, columns))[:, 0]
             tokens = picked.tolist()
             logps = log_probabilities(logits, picked, temperature or 1).tolist()
-            for index in writing.intersection(ready):
+            for index in unfinished.intersection(ready):
                 answer, token = answers[index], tokens[index]
                 rows[index].append(token)
                 answer.tokens.append(token)
@@ -66,31 +66,31 @@ def write_answers(
                 if stop and stop in answer.text:
                     answer.text, answer.has_stopped = answer.text.partition(stop)[0], True
                 if answer.has_stopped or len(answer.tokens) == limit:
-                    writing.remove(index)
-            if not writing and (passes == limit or not in_step):
+                    unfinished.remove(index)
+            if not unfinished and (passes == limit or not lockstep):
                 break
     return answers
 
 
 @contextmanager
-def reading(
-    model: nn.Module, rows: list[list[int]], device: torch.device, in_step: bool
-) -> Iterator[Reading]:
-    """The model's view of rows that grow as it reads them."""
-    if in_step or not isinstance(model, Stateful):
-        yield _by_whole_passes(model, rows, device)
+def model_passes(
+    model: nn.Module, rows: list[list[int]], device: torch.device, lockstep: bool
+) -> Iterator[Passes]:
+    """The model's passes over `rows`. The caller appends the sampled tokens between passes."""
+    if lockstep or not isinstance(model, Stateful):
+        yield _full_passes(model, rows, device)
     else:
         with model.constant_weights() if isinstance(model, Replayable) else nullcontext():
-            yield _from_state(model, rows, device)
+            yield _passes_with_state(model, rows, device)
 
 
-def _from_state(model: Stateful, rows: list[list[int]], device: torch.device) -> Reading:
-    """Rows share a position, so one with a longer prompt reads on while the others write."""
+def _passes_with_state(model: Stateful, rows: list[list[int]], device: torch.device) -> Passes:
+    """All rows are at one position, so a longer prompt is still read while other rows sample."""
     position = min(map(len, rows))
     starts: dict[tuple[int, ...], int] = {}  # a group's prompt is read once
     owners = [starts.setdefault(tuple(row[:position]), len(starts)) for row in rows]
     state = model.initial_state(len(starts))
-    # Under FSDP the weights may be in half precision, and a long sum must not be.
+    # FSDP may keep the weights in half precision, but the state is a long sum and needs fp32.
     widened = (x.to(wide(x.dtype)) if x.is_floating_point() else x for x in state.layers)
     state = state._replace(layers=tuple(widened))
     for piece in torch.tensor(list(starts)).to(device).split(PREFILL, dim=1):
@@ -98,7 +98,7 @@ def _from_state(model: Stateful, rows: list[list[int]], device: torch.device) ->
     logits = logits[:, -1][owners]
     state = state._replace(layers=tuple(layer[owners] for layer in state.layers))
     if isinstance(model, Replayable):
-        state = with_movable_position(state, device)
+        state = with_tensor_position(state, device)
     while True:
         yield logits, [index for index, row in enumerate(rows) if len(row) == position]
         column = torch.tensor([row[position : position + 1] or [0] for row in rows]).to(device)
@@ -109,10 +109,10 @@ def _from_state(model: Stateful, rows: list[list[int]], device: torch.device) ->
         logits, position = logits[:, -1], position + 1
 
 
-def _by_whole_passes(model: nn.Module, rows: list[list[int]], device: torch.device) -> Reading:
-    """A causal model does not see the padding that follows a row."""
-    everyone = range(len(rows))
+def _full_passes(model: nn.Module, rows: list[list[int]], device: torch.device) -> Passes:
+    """Reread each row from its start. A causal model does not see the padding after a row."""
+    every_row = range(len(rows))
     while True:
         width = max(map(len, rows))
         tokens = torch.tensor([row + [0] * (width - len(row)) for row in rows]).to(device)
-        yield model(tokens)[list(everyone), [len(row) - 1 for row in rows]], everyone
+        yield model(tokens)[list(every_row), [len(row) - 1 for row in rows]], every_row

@@ -22,7 +22,7 @@ HELD_OUT_ONE_IN = 8
 
 @cache
 def units_of_cells(size: int) -> list[tuple[int, int, int]]:
-    """Each cell's row, column and box, numbered through from 0 to 3 × size."""
+    """Each cell's row, column and box, as indices into one list of 3 × size units."""
     side = math.isqrt(size)
     return [
         (row, size + column, 2 * size + row // side * side + column // side)
@@ -32,7 +32,7 @@ def units_of_cells(size: int) -> list[tuple[int, int, int]]:
 
 
 class _Board:
-    """Digit d is the bit 1 << d, and each row, column and box has a mask of those it can take."""
+    """Digit d is the bit 1 << d, and each row, column and box has a mask of its unused digits."""
 
     def __init__(self, size: int) -> None:
         self.units = units_of_cells(size)
@@ -40,7 +40,7 @@ class _Board:
         self.free = [2 ** (size + 1) - 2] * (3 * size)
 
     def toggle(self, cell: int, bit: int) -> None:
-        """Write a digit, or rub it out."""
+        """Write a digit, or erase it."""
         self.cells[cell] ^= bit
         for unit in self.units[cell]:
             self.free[unit] ^= bit
@@ -76,8 +76,8 @@ class _Board:
                 return True
         return False
 
-    def empty(self, blanks: int, rng: random.Random) -> bool:
-        """Rub out cells at random, but none that another digit could then take."""
+    def erase(self, blanks: int, rng: random.Random) -> bool:
+        """Erase `blanks` cells at random while the solution stays unique. False if that fails."""
         emptied: list[int] = []
         for cell in sorted(range(len(self.cells)), key=lambda _: rng.random()):
             bit = self.cells[cell]
@@ -110,7 +110,7 @@ def make_puzzle(size: int, blanks: int, held_out: bool, seed: int) -> tuple[str,
         board = _Board(size)
         board.fill(rng)
         solution = str(board)
-        if is_held_out(solution) == held_out and board.empty(blanks, rng):
+        if is_held_out(solution) == held_out and board.erase(blanks, rng):
             return str(board), solution
 
 
@@ -123,14 +123,16 @@ class Sudoku(Examples):
         self.longest_prompt = self.longest_completion = self.size**2 + 1
         self.longest_pair = 2 * self.longest_prompt
         self.validation_rows = config.validation_rows(self.longest_prompt)
-        # Its own puzzles would show a change in how they are made.
-        self.fingerprint = f"{derive_seed(self.held_out(0).prompt, self.held_out(1).prompt):016x}"
+        # Two of its puzzles, which change if the generator does.
+        self.fingerprint = (
+            f"{derive_seed(self.val_example(0).prompt, self.val_example(1).prompt):016x}"
+        )
 
-    def drawn(self, draw: int) -> Example:
+    def train_example(self, draw: int) -> Example:
         return _example(self.size, self.blanks, False, derive_seed("puzzle", self.seed, draw))
 
-    def held_out(self, index: int) -> Example:
-        return _kept_example(self.size, self.blanks, True, derive_seed("held-out puzzle", index))
+    def val_example(self, index: int) -> Example:
+        return _cached_example(self.size, self.blanks, True, derive_seed("held-out puzzle", index))
 
 
 def _example(size: int, blanks: int, held_out: bool, seed: int) -> Example:
@@ -140,7 +142,7 @@ def _example(size: int, blanks: int, held_out: bool, seed: int) -> Example:
     return Example(puzzle + END, solution, record, *tokens)
 
 
-_kept_example = lru_cache(2**16)(_example)
+_cached_example = lru_cache(2**16)(_example)
 
 
 def size_of(prompt: str) -> int | None:
@@ -153,7 +155,7 @@ def size_of(prompt: str) -> int | None:
 def rules_kept(prompt: str, answer: str) -> float:
     """The share of the rules that `answer` keeps. It is 1 for a solution and for nothing else.
 
-    A row, a column or a box wants each digit, a clue wants to stay, and the grid wants to end.
+    The rules: each row, column and box has each digit, each clue is kept, and the length is right.
     """
     size = size_of(prompt)
     assert size is not None

@@ -18,9 +18,9 @@ from dragon_exp.seeds import derive_seed
 from dragon_exp.step.contracts import Host, Loss, Metric
 from dragon_exp.tasks.gdpo.advantages import Moments, advantages, token_losses
 from dragon_exp.tasks.gdpo.config import GdpoConfig
-from dragon_exp.tasks.gdpo.examples import Example, ExampleDataset, joined
+from dragon_exp.tasks.gdpo.examples import Example, ExampleDataset, pad_pairs
 from dragon_exp.tasks.gdpo.rewards import LARGEST, Reward
-from dragon_exp.tasks.gdpo.rollouts import Answer, log_probabilities, reading, write_answers
+from dragon_exp.tasks.gdpo.rollouts import Answer, log_probabilities, model_passes, sample_answers
 
 STATE_FORMAT = 1
 
@@ -33,7 +33,7 @@ class Rollout(NamedTuple):
 
 
 class Gdpo:
-    """A row is one answer. Every rank keeps the whole batch of them, so any layout can resume."""
+    """A row is one answer. Each rank keeps all the batch's answers, so any layout can resume."""
 
     def __init__(self, config: Config, dataset: ExampleDataset) -> None:
         options, examples = cast(GdpoConfig, config.task), dataset.examples
@@ -45,19 +45,19 @@ class Gdpo:
         if options.max_answer_tokens is None and examples.lacks_completion:
             raise UsageError("Not every prompt has a completion, so set task.max_answer_tokens.")
         self.limit = options.max_answer_tokens or max(1, examples.longest_completion)
-        self.in_step = config.parallel.gathers_for_each_pass(config.model)
+        self.lockstep = config.parallel.gathers_for_each_pass(config.model)
         if config.trainer.compile:
             self._validate = torch.compiler.disable(self._validate)  # type: ignore[method-assign]
         self.round = -1  # which batch of rollouts is in use
         self.rollouts: list[Rollout] = []
         self.running: Moments | None = None
-        self._prompts: dict[int, Example] = {}  # by their place in the run
+        self._prompts: dict[int, Example] = {}  # by their position in the training order
 
     def example(self, row: int) -> Example:
-        """What a row of the rollouts in use answers."""
+        """The example that this row of the current rollouts answers."""
         draw = (self.round * self.config.data.batch_size + row) // self.options.group_size
         if draw not in self._prompts:
-            self._prompts[draw] = self.examples.drawn(draw)
+            self._prompts[draw] = self.examples.train_example(draw)
         return self._prompts[draw]
 
     def prepare_step(self, step: int, batches: list[Any], host: Host) -> list[Any]:
@@ -65,19 +65,19 @@ class Gdpo:
         if step % self.options.updates_per_batch == 0:
             self.round, self._prompts = step // self.options.updates_per_batch, {}
             own = [each for rows in parts for each in self._roll_out(step, rows, device, host)]
-            self._compare([each for share in host.gather_rows(own) for each in share])
+            self._set_advantages([each for share in host.gather_rows(own) for each in share])
         return [to_device(self._batch(rows, device), device) for rows in parts]
 
     def sketch_step(self, step: int, batches: list[Any], host: Host) -> list[Any]:
-        """`prepare_step` at its largest, reading no tensor's value. For `plan`."""
+        """For `plan`: `prepare_step` with the longest rows, without reading a tensor's values."""
         device, size = batches[0]["rows"].device, len(batches[0]["rows"])
         length = self.examples.longest_prompt + self.limit - 1
 
         def read(model: nn.Module) -> None:
-            has_state = isinstance(model, Stateful) and not self.in_step
+            has_state = isinstance(model, Stateful) and not self.lockstep
             width = self.examples.longest_prompt if has_state else length
             rows = [[row // self.options.group_size] * width for row in range(size)]
-            with reading(model, rows, device, self.in_step) as steps:
+            with model_passes(model, rows, device, self.lockstep) as steps:
                 list(islice(steps, 2))
 
         host.run_model(read)
@@ -90,10 +90,10 @@ class Gdpo:
     ) -> list[Rollout]:
         examples, temperature = [self.example(row) for row in rows], self.options.temperature
         seeds = [derive_seed("rollout", self.config.seed, step, row) for row in rows]
-        answers = host.run_model(lambda m: self._write(m, examples, seeds, temperature, device))
+        answers = host.run_model(lambda m: self._sample(m, examples, seeds, temperature, device))
         return list(map(self._score, answers, examples, seeds))
 
-    def _write(
+    def _sample(
         self,
         model: nn.Module,
         examples: Sequence[Example],
@@ -102,21 +102,21 @@ class Gdpo:
         device: torch.device,
     ) -> list[Answer]:
         draws = [np.random.default_rng(seed).random(self.limit, np.float32) for seed in seeds]
-        return write_answers(
+        return sample_answers(
             model,
             [example.prompt_tokens.tolist() for example in examples],
             torch.from_numpy(np.stack(draws)).to(device),
             temperature,
             self.examples.tokenizer,
             self.examples.stop,
-            self.in_step,
+            self.lockstep,
         )
 
     def _score(self, answer: Answer, example: Example, seed: int) -> Rollout:
         easy = self.easy(answer.text, example, derive_seed(seed)) if self.easy else 0.0
         return Rollout(answer, self.hard(answer.text, example, seed), easy)
 
-    def _compare(self, rollouts: list[Rollout]) -> None:
+    def _set_advantages(self, rollouts: list[Rollout]) -> None:
         rewards = torch.tensor([(each.hard, each.easy) for each in rollouts], dtype=torch.float64)
         hard, easy = rewards.view(-1, self.options.group_size, 2).unbind(-1)
         found, self.running = advantages(hard, easy, self.options, self.running)
@@ -129,11 +129,10 @@ class Gdpo:
         length = max(len(prompt) + len(answer) for prompt, answer in pairs)
         if _needs_one_shape(self.config, device):
             length = self.examples.longest_prompt + self.limit
-        batch = joined(pairs, length - 1)
+        batch = pad_pairs(pairs, length - 1)
         old = torch.zeros(batch["targets"].shape)
-        old[batch["targets"] != IGNORE] = torch.tensor(
-            [x for r in rollouts for x in r.answer.logps]
-        )
+        logps = [x for each in rollouts for x in each.answer.logps]
+        old[batch["targets"] != IGNORE] = torch.tensor(logps)
         return {
             **batch,
             "logp_old": old,
@@ -157,7 +156,7 @@ class Gdpo:
         if "held_out" in batch:
             return self._validate(model, batch["held_out"])
         if model.training:
-            model.eval()  # no dropout, in a backward pass that recomputes either
+            model.eval()  # turns dropout off, also in a backward pass that recomputes
         is_answer = batch["targets"] != IGNORE
         logits = model(batch["inputs"])[..., : self.examples.tokenizer.vocab_size]
         logp = log_probabilities(logits, batch["targets"].clamp(min=0), self.options.temperature)
@@ -168,10 +167,10 @@ class Gdpo:
         return losses.sum(), is_answer.sum(), metrics
 
     def _validate(self, model: nn.Module, rows: Tensor) -> Loss:
-        """The policy's loss is about 0 however good it is, so this one is 1 − the hard reward."""
-        examples = [self.examples.held_out(row) for row in rows.tolist()]
+        """The validation loss is 1 − the hard reward, since the policy loss is always about 0."""
+        examples = [self.examples.val_example(row) for row in rows.tolist()]
         seeds = [derive_seed("held-out rollout", row) for row in rows.tolist()]
-        answers = self._write(model, examples, seeds, self.options.val_temperature, rows.device)
+        answers = self._sample(model, examples, seeds, self.options.val_temperature, rows.device)
         with torch.autocast(rows.device.type, enabled=False):  # a reward may run its own model
             sums = self._sums(list(map(self._score, answers, examples, seeds)))
         return torch.tensor(len(rows) - sums["hard_reward"], device=rows.device), len(rows), sums
@@ -190,17 +189,15 @@ class Gdpo:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         check_format("The checkpoint's batch of rollouts", state["format"], STATE_FORMAT)
         self.round, self.running = state["round"], state["running"] and Moments(*state["running"])
-        self.rollouts, self._prompts, start = [], {}, 0
+        self.rollouts, self._prompts = [], {}
+        tokens, logps = iter(state["tokens"].tolist()), iter(state["logp_old"].tolist())
         for length, text, has_stopped, *rest in state["rows"]:
-            tokens, logps = (
-                state[k][start : start + length].tolist() for k in ("tokens", "logp_old")
-            )
-            self.rollouts.append(Rollout(Answer(tokens, logps, text, has_stopped), *rest))
-            start += length
+            answer = Answer([*islice(tokens, length)], [*islice(logps, length)], text, has_stopped)
+            self.rollouts.append(Rollout(answer, *rest))
 
 
 def _needs_one_shape(config: Config, device: torch.device) -> bool:
-    """Whether a step is compiled or captured, or stands for all the others in a memory probe."""
+    """Whether batches must all have one shape: to be compiled, captured, or probed for memory."""
     trainer = config.trainer
     captures = device.type == "cuda" if trainer.capture == "auto" else trainer.capture
     is_probed = config.data.micro_batch_size == "auto" or config.memory.budget_mb is not None

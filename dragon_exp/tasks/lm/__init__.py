@@ -1,1 +1,1 @@
-"""`task=lm`: next-token prediction, with its samples and its view of the neurons."""
+"""`task=lm`: next-token prediction, text generation, and the samples and neurons callbacks."""

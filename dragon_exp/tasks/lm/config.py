@@ -26,7 +26,7 @@ class SamplesConfig(CallbackConfig):
     implementation = "dragon_exp.tasks.lm.samples.Samples"
 
     def is_active(self, config: Config) -> bool:
-        """Every run has this callback by default, so it steps aside where there is no text."""
+        """Every run has this callback by default, so a run without text just skips it."""
         return config.task.predicts_text and config.data.seq_len is not None
 
     def check(self, config: Config) -> None:

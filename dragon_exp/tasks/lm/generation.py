@@ -46,35 +46,35 @@ class Sampling:
             logits = logits / self.temperature
         cumulative = logits.softmax(-1).cumsum(-1)
         total = cumulative[:, -1:]
-        if self.top_p is not None:  # the first sum that reaches p
+        if self.top_p is not None:  # the first cumulative sum that reaches p
             total = torch.where(cumulative >= self.top_p, cumulative, total).amin(-1, keepdim=True)
-        place = (cumulative[:, :-1] < total * (1 - uniform)).sum(-1, keepdim=True)
-        return place if order is None else order.gather(-1, place)
+        index = (cumulative[:, :-1] < total * (1 - uniform)).sum(-1, keepdim=True)
+        return index if order is None else order.gather(-1, index)
 
 
-def with_movable_position(state: State, device: torch.device) -> State:
-    """For `advance_`. MPS has no fp64, so there the phases are worked out on the CPU."""
-    place = torch.device("cpu") if device.type == "mps" else device
-    return state._replace(position=torch.as_tensor(state.position).to(place, copy=True))
+def with_tensor_position(state: State, device: torch.device) -> State:
+    """`advance_` updates the position in place. On MPS it stays on the CPU, which has fp64."""
+    device = torch.device("cpu") if device.type == "mps" else device
+    return state._replace(position=torch.as_tensor(state.position).to(device, copy=True))
 
 
-class _Writer:
-    """Holds a model's state and the last token in fixed tensors, and steps from one to the next."""
+class _Sampler:
+    """Keeps a model's state and last token in fixed tensors, so a CUDA graph can replay steps."""
 
     def __init__(self, model: Stateful, rows: int, sampling: Sampling, device: torch.device):
         self.model, self.sampling = model, sampling
         self.in_place = isinstance(model, Replayable)
         self.state = model.initial_state(rows)
         if self.in_place:
-            self.state = with_movable_position(self.state, device)
+            self.state = with_tensor_position(self.state, device)
         self.token = torch.zeros(rows, 1, dtype=torch.long, device=device)
         self.draws = torch.zeros(rows, CHUNK, device=device)
-        self.written = torch.zeros(rows, CHUNK, dtype=torch.long, device=device)
-        self.place = torch.zeros(1, dtype=torch.long, device=device)
+        self.sampled = torch.zeros(rows, CHUNK, dtype=torch.long, device=device)
+        self.column = torch.zeros(1, dtype=torch.long, device=device)
         self.run = GraphedFunction[None](device if self.in_place else torch.device("cpu"), False)
 
-    def start(self, context: Tensor) -> None:
-        """Forget everything, and read `context` [B, T] a piece at a time."""
+    def prefill(self, context: Tensor) -> None:
+        """Reset the state, and read `context` [B, T], PREFILL tokens at a time."""
         fresh = self.model.initial_state(len(context))
         if self.in_place:
             torch._foreach_copy_(self.state.layers, fresh.layers)
@@ -85,19 +85,19 @@ class _Writer:
             self._advance(context[:, :-1][:, start : start + PREFILL])
         self.token.copy_(context[:, -1:])
 
-    def write(self, draws: Tensor) -> Tensor:
-        """A token for each of the draws [B, k]."""
+    def sample(self, draws: Tensor) -> Tensor:
+        """Sample k tokens a row, from uniform draws [B, k]."""
         self.draws[:, : draws.shape[1]] = draws
-        self.place.zero_()
+        self.column.zero_()
         for _ in range(draws.shape[1]):
             self.run(self._step)
-        return self.written[:, : draws.shape[1]].clone()
+        return self.sampled[:, : draws.shape[1]].clone()
 
     def _step(self) -> None:
         logits = self._advance(self.token)[:, -1]
-        self.token.copy_(self.sampling.pick(logits, self.draws.index_select(1, self.place)))
-        self.written.index_copy_(1, self.place, self.token)
-        self.place.add_(1)
+        self.token.copy_(self.sampling.pick(logits, self.draws.index_select(1, self.column)))
+        self.sampled.index_copy_(1, self.column, self.token)
+        self.column.add_(1)
 
     def _advance(self, tokens: Tensor) -> Tensor:
         if self.in_place:
@@ -117,12 +117,12 @@ def generate(
 ) -> Iterator[Tensor]:
     """Continue prompts [B, T] by `count` tokens, which come in chunks [B, k] on the CPU.
 
-    The model sees at most `window` tokens. One without state sees the last so many; one with
-    state starts again from the last half when it has read them.
+    A model without state sees the last `window` tokens. A model with state is reset whenever it
+    has read `window` tokens, and then rereads the last half of them.
     """
     device, rows = prompts.device, len(prompts)
     generator = torch.Generator().manual_seed(sampling.seed)
-    writer = _Writer(model, rows, sampling, device) if isinstance(model, Stateful) else None
+    sampler = _Sampler(model, rows, sampling, device) if isinstance(model, Stateful) else None
     context, room = prompts[:, -(window or 0) :], 0
     with ExitStack() as stack:
         if isinstance(model, Replayable):
@@ -131,17 +131,18 @@ def generate(
         while count:
             # Autocast must not stay on while the caller has a chunk.
             with autocast(device, precision):
-                if writer and not room:
-                    writer.start(context)
+                if sampler and not room:
+                    sampler.prefill(context)
                     room = window - context.shape[1] + 1 if window else count
-                size = min(count, room, CHUNK if prompts.is_cuda else 1) if writer else 1
+                size = min(count, room, CHUNK if prompts.is_cuda else 1) if sampler else 1
                 draws = torch.rand(size, rows, generator=generator).T.to(device)
-                tokens = (
-                    writer.write(draws) if writer else sampling.pick(model(context)[:, -1], draws)
-                )
+                if sampler:
+                    tokens = sampler.sample(draws)
+                else:
+                    tokens = sampling.pick(model(context)[:, -1], draws)
             count, room = count - size, room - size
-            if window or not writer:
-                keep = (window + 1) // 2 if window and writer else window or 0
+            if window or not sampler:
+                keep = (window + 1) // 2 if window and sampler else window or 0
                 context = torch.cat([context, tokens], dim=1)[:, -keep:]
             yield tokens.cpu()
 
@@ -157,7 +158,7 @@ def continue_text(
     rows: int = 1,
     stop: str | None = None,
 ) -> Iterator[list[str]]:
-    """The text after `prompt` as it is written, a piece for each of `rows` samples at a time.
+    """Stream `rows` continuations of `prompt`. Each item holds the next piece of text of each.
 
     A sample ends after the text `stop`, if that comes before `count` tokens.
     """
@@ -173,10 +174,10 @@ def continue_text(
         [decode(row) for decode, row in zip(decoders, chunk.tolist(), strict=True)]
         for chunk in chunks
     )
-    yield from _through(stop, pieces, rows) if stop else pieces
+    yield from _until_stop(stop, pieces, rows) if stop else pieces
 
 
-def _through(stop: str, pieces: Iterator[list[str]], rows: int) -> Iterator[list[str]]:
+def _until_stop(stop: str, pieces: Iterator[list[str]], rows: int) -> Iterator[list[str]]:
     texts = [""] * rows
     for piece in pieces:
         before = texts

@@ -1,12 +1,11 @@
 """Each layer's active neurons, dead neurons and state, measured in a pass of its own."""
 
-from typing import Protocol, cast, runtime_checkable
+from typing import Any, cast
 
 import numpy as np
 from torch import Tensor, nn
 
 from dragon_exp.hardware.devices import widest_float
-from dragon_exp.models.contracts import State
 from dragon_exp.models.dragon.activity import add_activity, empty_activity
 from dragon_exp.models.dragon.config import DragonConfig
 from dragon_exp.models.dragon.model import Dragon
@@ -16,18 +15,12 @@ from dragon_exp.tasks.lm.task import LanguageModeling
 from dragon_exp.training.callbacks.base import StepCallback
 
 PIECE = 512  # tokens read at once
-ELEMENTS = 2**25  # a pass takes as many rows as keep a neuron-sized tensor below this, or one
+ELEMENTS = 2**25  # the most in a pass's largest tensor, unless one row alone has more
 BINS = 50
 
 
-@runtime_checkable
-class CarriesState(Protocol):
-    def start_state(self, model: nn.Module, step: int, rows: range) -> State:
-        """The state with which these of the rank's rows, counted from 0, will start `step`."""
-
-
 class Neurons(StepCallback):
-    """The pass reads the next step's rows, without dropout. The step itself is left as it is."""
+    """Runs the model on the next step's rows, without dropout. Training is not affected."""
 
     def __init__(self, name: str, config: NeuronsConfig) -> None:
         self.config = config
@@ -52,7 +45,7 @@ class Neurons(StepCallback):
         """Add this rank's rows to the tally, and return how many tokens they have."""
         module, own, ranks = self.module, self.strategy.rows, self.strategy.layout.tensor
         dragon, task = cast(Dragon, model), module.objective.task
-        piece = -(-PIECE // ranks) * ranks  # `sequence_parallel` cuts each among the ranks
+        piece = -(-PIECE // ranks) * ranks  # `sequence_parallel` splits a piece among the ranks
         config = cast(DragonConfig, module.config.model)
         size = max(1, ELEMENTS // (config.n_neurons * max(piece, config.n_layer * config.n_embd)))
         count = 0
@@ -60,8 +53,8 @@ class Neurons(StepCallback):
             rows = range(len(own))[start : start + size]
             batch = module.batches.dataset.batch(module.step, own[start : start + size])
             tokens = LanguageModeling().inputs(batch).to(tally.device)
-            if isinstance(task, CarriesState):
-                state = task.start_state(model, module.step, rows)
+            if module.config.task.carries_state:
+                state = cast(Any, task).start_state(model, module.step, rows)
             else:
                 state = dragon.initial_state(len(rows))
             add_activity(tally, dragon, tokens, state, piece)

@@ -1,4 +1,4 @@
-"""Text from the model, now and then and at the end."""
+"""A callback that samples text from the model, every so many steps and at the end."""
 
 from typing import cast
 
@@ -37,8 +37,8 @@ class Samples(StepCallback):
         if not self.strategy.is_global_zero:
             return
         try:
-            text = self._write(weights)
-        except Exception as error:  # a user's model may not sample, or a whole one may not fit
+            text = self._sample(weights)
+        except Exception as error:  # a user's model may not sample, or the gathered one not fit
             log.warning(f"No sample at step {step}: {error}")
             return
         row = {"step": step, "prompt": self.config.prompt, "text": text}
@@ -46,7 +46,7 @@ class Samples(StepCallback):
         if not stop:
             log.info(f"Sample at step {step}:\n{self.config.prompt}{text}")
 
-    def _write(self, weights: dict[str, Tensor] | None) -> str:
+    def _sample(self, weights: dict[str, Tensor] | None) -> str:
         config, model = self.module.config, self.module.model
         text = cast(TextDataset, self.module.batches.dataset)
         if weights is not None:

@@ -1,13 +1,13 @@
-"""A streamed run's state in a checkpoint, whatever the layout, and back.
+"""Save a streamed run's carried state in a checkpoint, and load it on any layout.
 
-It may be larger than the model, so it never travels between ranks. Each writes the block that it
-holds, with that block's place among the global batch's rows and the model's heads and neurons.
-A rank of any other layout reads the parts of those blocks that are its own.
+The state may be larger than the model, so ranks never exchange it. Each rank writes its own shard,
+with the ranges of rows, heads and neurons that the shard covers. On loading, a rank reads the
+parts of those shards that overlap its own ranges.
 """
 
 import json
+from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from safetensors import safe_open
@@ -23,30 +23,26 @@ CARRIED_FORMAT = 1
 Packed = list[tuple[Tensor, ...]]  # each layer's state as it is stored, rows first
 
 
-class Block(NamedTuple):
-    name: str  # of its file
-    tensors: dict[str, Tensor]  # by `layer.part`
-    place: list[range]
-
-    def write(self, folder: Path) -> None:
-        place = [[axis.start, axis.stop] for axis in self.place]
-        header = {"carried_format": CARRIED_FORMAT, "place": place}
-        folder.mkdir(parents=True, exist_ok=True)
-        save_tensors(self.tensors, folder / self.name, {"carried": json.dumps(header)})
-
-
-def take_carried(carried: Packed, strategy: Strategy, copy: bool) -> Block:
-    """This rank's block on the CPU. `copy` if training goes on meanwhile."""
+def snapshot_carried(carried: Packed, strategy: Strategy, copy: bool) -> Callable[[Path], None]:
+    """A function that writes this rank's shard to a folder. Set `copy` if training continues."""
     tensors = {
         f"{layer}.{part}": x.to("cpu", copy=copy)
         for layer, parts in enumerate(carried)
         for part, x in enumerate(parts)
     }
-    return Block(CARRIED.replace("*", str(strategy.global_rank)), tensors, _place(strategy))
+    name = CARRIED.replace("*", str(strategy.global_rank))
+    place = [[axis.start, axis.stop] for axis in _shard_ranges(strategy)]
+    header = {"carried_format": CARRIED_FORMAT, "place": place}
+
+    def write(folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        save_tensors(tensors, folder / name, {"carried": json.dumps(header)})
+
+    return write
 
 
 def load_carried(strategy: Strategy, checkpoint: Checkpoint) -> Packed:
-    mine = _place(strategy)
+    mine = _shard_ranges(strategy)
     layers: dict[int, dict[int, Tensor]] = {}
     for path in sorted(checkpoint.path.glob(CARRIED)):
         with safe_open(path, "pt") as file:
@@ -56,17 +52,17 @@ def load_carried(strategy: Strategy, checkpoint: Checkpoint) -> Packed:
             shared = list(map(_overlap, mine, theirs))
             for key in file.keys() if all(shared) else []:
                 layer, part = map(int, key.split("."))
-                piece = file.get_slice(key)[_within(shared, theirs)]
+                piece = file.get_slice(key)[_slices_within(shared, theirs)]
                 parts = layers.setdefault(layer, {})
                 if part not in parts:
                     shape = (*map(len, mine), *piece.shape[len(mine) :])
                     parts[part] = torch.empty(shape, dtype=piece.dtype, device=strategy.root_device)
-                parts[part][_within(shared, mine)] = piece
+                parts[part][_slices_within(shared, mine)] = piece
     return [tuple(x for _, x in sorted(layers[i].items())) for i in sorted(layers)]
 
 
-def _place(strategy: Strategy) -> list[range]:
-    """What this rank holds of the state's first axes: rows, and heads and neurons if it has any."""
+def _shard_ranges(strategy: Strategy) -> list[range]:
+    """This rank's range of rows, and of heads and neurons if the model can be split along them."""
     model = strategy.objective.model
     if not isinstance(model, Splittable):
         return [strategy.rows]
@@ -77,7 +73,7 @@ def _overlap(a: range, b: range) -> range:
     return range(max(a.start, b.start), min(a.stop, b.stop))
 
 
-def _within(part: list[range], whole: list[range]) -> tuple[slice, ...]:
+def _slices_within(part: list[range], whole: list[range]) -> tuple[slice, ...]:
     return tuple(
         slice(a.start - b.start, a.stop - b.start) for a, b in zip(part, whole, strict=True)
     )

@@ -7,7 +7,7 @@ from dragon_exp.config.schema import Config, Stretches
 from dragon_exp.errors import UsageError
 from dragon_exp.tasks.lm.config import LmConfig
 
-VAL_STRETCH = 64  # a stretch is read in order, so a longer one leaves fewer rows to share out
+VAL_STRETCH = 64  # windows; longer stretches would leave fewer rows to run in parallel
 
 
 @dataclass

@@ -22,7 +22,7 @@ from dragon_exp.runs.checkpoints import Checkpoint
 from dragon_exp.runs.console import log
 from dragon_exp.step.contracts import Host, Loss
 from dragon_exp.tasks.lm.task import LanguageModeling
-from dragon_exp.tasks.stream.carried_state import Packed, load_carried, take_carried
+from dragon_exp.tasks.stream.carried_state import Packed, load_carried, snapshot_carried
 from dragon_exp.tasks.stream.config import StreamConfig
 
 _score = LanguageModeling().score
@@ -31,7 +31,7 @@ _score = LanguageModeling().score
 class _Slot:
     """A micro-batch's rows of the carried state.
 
-    It is no container, so a captured step and the layouts' wrappers pass it on uncopied.
+    It is a plain object, since a captured step and the layouts' wrappers copy tuples and dicts.
     """
 
     def __init__(self, before: Packed) -> None:
@@ -61,7 +61,7 @@ class StreamedLanguageModeling:
                 "memory.recompute_every acts on a model's stages, and task=lm_stream calls its "
                 "advance. Set it to 0, and lower task.chunk to save memory."
             )
-        if isinstance(model, Splittable):  # a checkpoint is cut along these axes
+        if isinstance(model, Splittable):  # checkpoints shard the state along these axes
             axes = (len(model.share.heads), len(model.share.neurons))
             if any(x.shape[1:3] != axes for x in model.initial_state(1).layers):
                 raise UsageError(
@@ -80,7 +80,7 @@ class StreamedLanguageModeling:
             )
 
     def prepare_step(self, step: int, batches: list[Any], host: Host) -> list[Any]:
-        """A pass for each chunk of each micro-batch, so that one chunk's activations are held."""
+        """Cut the micro-batches into chunks, one a pass, so one chunk's activations are held."""
         position = self.dataset.position(step)
         if position == 0 or not self.carried:
             self._reset(host)
@@ -104,7 +104,7 @@ class StreamedLanguageModeling:
         return _score(logits, batch)
 
     def commit_step(self) -> None:
-        held = {_address(part) for layer in self.carried for part in layer}
+        held = set(map(_address, _flat(self.carried)))
         for slot in self._slots.values():
             if slot.after:
                 # A model may hand back a part of the state that it was given.
@@ -113,14 +113,14 @@ class StreamedLanguageModeling:
                 slot.after = []
 
     def start_state(self, model: nn.Module, step: int, rows: range) -> State:
-        """How these of the rank's own rows, counted from 0, will start the next step, `step`."""
+        """The state with which `rows` will start `step`. They count from this rank's first row."""
         position = self.dataset.position(step)
-        if position == 0 or not self.carried:
-            return _unpacked(_initial(model, len(rows), self.codec), position, self.codec)
-        return _unpacked(self._views(rows), position, self.codec)
+        is_fresh = position == 0 or not self.carried
+        packed = _initial(model, len(rows), self.codec) if is_fresh else self._views(rows)
+        return _unpacked(packed, position, self.codec)
 
     def snapshot_rank_state(self, strategy: Strategy, copy: bool) -> Callable[[Path], None] | None:
-        return take_carried(self.carried, strategy, copy).write if self.carried else None
+        return snapshot_carried(self.carried, strategy, copy) if self.carried else None
 
     def load_rank_state(self, strategy: Strategy, checkpoint: Checkpoint) -> None:
         self.carried = load_carried(strategy, checkpoint)
@@ -132,7 +132,7 @@ class StreamedLanguageModeling:
 
     @torch.compiler.disable  # it would unroll the loop
     def _stretch_loss(self, model: nn.Module, batch: Mapping[str, Tensor]) -> Loss:
-        """A validation row is a whole stretch. All are padded alike, so ranks keep in step."""
+        """A validation row is a whole stretch. Padding makes the ranks' passes equal in number."""
         logits = read_in_chunks(model, batch["inputs"], self.chunk, self.codec)
         targets = batch["targets"].split(self.chunk, dim=1)
         parts = [_score(x, {"targets": y}) for x, y in zip(logits, targets, strict=True)]
@@ -140,7 +140,7 @@ class StreamedLanguageModeling:
         return torch.stack(losses).sum(), torch.stack(counts).sum()
 
     def _reset(self, host: Host) -> None:
-        """In place, since a captured step reads these very tensors."""
+        """Reset the state in place, since a captured step keeps reading the same tensors."""
         fresh = host.run_model(lambda model: _initial(model, 1, self.codec))
         self.carried = self.carried or [
             tuple(x.new_empty(len(host.rows), *x.shape[1:]) for x in layer) for layer in fresh
@@ -170,7 +170,7 @@ def codec_of(config: Config) -> str:
 
 
 def _initial(model: nn.Module, rows: int, codec: str) -> Packed:
-    # Under FSDP the weights may be in half precision, and a long sum must not be.
+    # FSDP may keep the weights in half precision, but the state is a long sum and needs fp32.
     layers = cast(Stateful, model).initial_state(rows).layers
     return [pack_state(x.to(wide(x.dtype)) if x.is_floating_point() else x, codec) for x in layers]
 
@@ -194,7 +194,7 @@ def _advance(
 
 
 def _position(tokens_read: int, like: Tensor) -> Tensor:
-    """A tensor, which a captured step reads anew. Off CUDA, phases are worked out on the CPU."""
+    """A tensor, since a captured step would freeze an int. It leaves the CPU only for CUDA."""
     position = torch.tensor(tokens_read)
     return to_device(position, like.device) if like.is_cuda else position
 

@@ -13,10 +13,11 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from dragon_exp import UsageError
+from dragon_exp.config.schema import Config
 from dragon_exp.tasks.distill.config import DistillConfig, ImagesConfig
 from dragon_exp.tasks.distill.dataset import ImageDataset
 from dragon_exp.tasks.distill.feature_cache import FeatureCache
-from dragon_exp.tasks.distill.images import cut, find_pictures, read_picture
+from dragon_exp.tasks.distill.images import find_pictures, random_crop, read_picture
 from dragon_exp.tasks.distill.teacher import Teacher
 from tests.tasks.distill.support import blobs, write_images, write_teacher
 
@@ -36,7 +37,8 @@ def dataset(materials, tmp_path):
     def make(seed=0, teacher=materials / "teacher", features="cached", **keys):
         keys = {"path": str(materials / "images"), "cache_dir": str(tmp_path / "cache")} | keys
         data = ImagesConfig(image_size=12, crops=30, batch_size=8, **keys)
-        return ImageDataset(data, DistillConfig(teacher=str(teacher), features=features), seed)
+        task = DistillConfig(teacher=str(teacher), features=features)
+        return ImageDataset(Config(seed=seed, data=data, task=task))
 
     return make
 
@@ -89,7 +91,7 @@ def test_a_rotated_photograph_is_upright(tmp_path, image, kind, orientation, tur
 
 @given(st.integers(1, 300), st.integers(1, 300), st.none() | st.integers(0))
 def test_any_size_gives_a_square_from_inside_the_image(width, height, seed):
-    pixels = cut(Image.new("RGB", (width, height), (90, 120, 150)), 12, 0.02, seed)
+    pixels = random_crop(Image.new("RGB", (width, height), (90, 120, 150)), 12, 0.02, seed)
     assert pixels.shape == (12, 12, 3) and (pixels == [90, 120, 150]).all()
 
 
@@ -158,7 +160,7 @@ def test_the_baseline_is_the_mean_of_the_training_crops(dataset):
 
 def test_the_cache_has_its_stated_size_and_mends_itself(dataset):
     live, cached = dataset(features="live"), dataset()
-    assert [cached.fill_cache(), cached.fill_cache()] == [False, True]
+    assert [cached.prepare_cache("cpu")["cached"] for _ in range(2)] == [False, True]
     files = sorted(cached.cache.folder.glob("*/*"))
     # Each file ends in a checksum of 4 bytes.
     assert (
@@ -170,7 +172,7 @@ def test_the_cache_has_its_stated_size_and_mends_itself(dataset):
     for file in files[::2]:
         file.write_bytes(file.read_bytes()[:100])
     torch.testing.assert_close(cached.validation_batch(range(9)), live.validation_batch(range(9)))
-    assert not cached.fill_cache()
+    assert not cached.prepare_cache("cpu")["cached"]
     assert sum(file.stat().st_size - 4 for file in files) == cached.feature_bytes
 
 

@@ -21,9 +21,9 @@ def read(folder, content, name="my prompts.jsonl", seed=0, **keys):
 
 def test_a_prompt_and_its_copies_are_on_one_side_for_any_seed(tmp_path):
     first, second = (read(tmp_path, CLEAN, seed=seed, val_fraction=0.25) for seed in (0, 1))
-    held_out = [first.held_out(index).record for index in range(first.validation_rows)]
+    held_out = [first.val_example(index).record for index in range(first.validation_rows)]
     assert held_out == [each.record for each in second.validation] and len(held_out) == 10
-    epochs = [[files.drawn(draw).record for draw in range(30)] for files in (first, second)]
+    epochs = [[files.train_example(draw).record for draw in range(30)] for files in (first, second)]
     assert epochs[0] != epochs[1]
     for epoch in epochs:
         assert sorted([*epoch, *held_out], key=lambda record: record["tags"]) == RECORDS
@@ -102,5 +102,5 @@ def test_a_completion_that_no_answer_could_equal_is_noted(tmp_path):
 def test_the_default_rewards_compare_with_the_completion(tmp_path, answer, hard, easy):
     content = '{"prompt": "a", "completion": "abcd"}\n{"prompt": "b", "completion": " abcd"}'
     files = read(tmp_path, content)
-    for example in (files.drawn(0), files.held_out(0)):
+    for example in (files.train_example(0), files.val_example(0)):
         assert (exact_match(answer, example), matching_characters(answer, example)) == (hard, easy)

@@ -7,7 +7,7 @@ from dragon_exp.models.build import build_model
 from dragon_exp.models.config import GptConfig
 from dragon_exp.models.dragon.config import DragonConfig
 from dragon_exp.tasks.gdpo import rollouts
-from dragon_exp.tasks.gdpo.rollouts import write_answers
+from dragon_exp.tasks.gdpo.rollouts import sample_answers
 from dragon_exp.tasks.lm.generation import Sampling, continue_text
 from tests.support import DEVICES
 
@@ -46,23 +46,23 @@ def alone(model, prompt, draws, stop):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("stop", [";", "ba", None])
 @pytest.mark.parametrize(
-    ("config", "in_step"),
+    ("config", "lockstep"),
     [(DragonConfig(**SMALL, decay="alibi"), False), (GptConfig(**SMALL), False), (None, True)],
     ids=["state", "no state", "in step"],
 )
-def test_each_row_gets_the_answer_that_it_would_alone(config, in_step, stop, device, monkeypatch):
+def test_each_row_gets_the_answer_that_it_would_alone(config, lockstep, stop, device, monkeypatch):
     monkeypatch.setattr(rollouts, "PREFILL", 2)
     model = lively(config or DragonConfig(**SMALL))
     expected = [alone(model, *row, stop) for row in zip(PROMPTS, DRAWS, strict=True)]
     passes = []
     model.to(device).register_forward_hook(lambda *_: passes.append(1))
-    answers = write_answers(model, PROMPTS, DRAWS.to(device), 0.7, tokenizer(), stop, in_step)
+    answers = sample_answers(model, PROMPTS, DRAWS.to(device), 0.7, tokenizer(), stop, lockstep)
     for answer, (tokens, logps, *ending) in zip(answers, expected, strict=True):
         assert (answer.tokens, answer.text, answer.has_stopped) == (tokens, *ending)
         assert answer.logps == pytest.approx(logps, abs=2e-3 if device == "cuda" else 1e-4)
     assert any(answer.has_stopped for answer in answers) == bool(stop)
     longest = max(len(answer.tokens) for answer in answers)
-    assert len(passes) == (7 if in_step else longest if isinstance(config, GptConfig) else 0)
+    assert len(passes) == (7 if lockstep else longest if isinstance(config, GptConfig) else 0)
 
 
 def test_generated_text_ends_after_its_stop():

@@ -48,14 +48,14 @@ def count_solutions(puzzle):
 @given(st.integers(1, MOST_BLANKS[4]), st.integers(0, 99), st.integers(0, 2**40))
 def test_a_small_puzzle_has_its_blanks_and_one_solution(blanks, seed, draw):
     sudoku = Sudoku(SudokuConfig(blanks=blanks), seed)
-    for example in (sudoku.drawn(draw), sudoku.held_out(draw)):
+    for example in (sudoku.train_example(draw), sudoku.val_example(draw)):
         assert example.prompt.count(".") == blanks
         assert [grid for grid in GRIDS if fits(example.prompt, grid)] == [example.completion]
 
 
 @pytest.mark.parametrize(("blanks", "count"), [(None, 40), (MOST_BLANKS[9],) * 2])
 def test_a_large_puzzle_has_its_blanks_and_one_solution(blanks, count):
-    example = Sudoku(SudokuConfig(size=9, blanks=blanks), 0).drawn(5)
+    example = Sudoku(SudokuConfig(size=9, blanks=blanks), 0).train_example(5)
     assert example.prompt.count(".") == count
     assert is_valid(example.completion, 9) and fits(example.prompt, example.completion)
     assert count_solutions(example.prompt[:-1]) == 1
@@ -66,18 +66,18 @@ def test_the_288_grids_are_split_between_training_and_validation():
     held_out = {grid for grid in GRIDS if is_held_out(grid)}
     assert (len(GRIDS), len(held_out)) == (288, 33)
     sudokus = [Sudoku(SudokuConfig(blanks=1), seed) for seed in (0, 1)]
-    trained = {sudoku.drawn(draw).completion for sudoku in sudokus for draw in range(1200)}
+    trained = {sudoku.train_example(draw).completion for sudoku in sudokus for draw in range(1200)}
     assert trained == set(GRIDS) - held_out
-    assert {sudokus[0].held_out(index).completion for index in range(256)} == held_out
+    assert {sudokus[0].val_example(index).completion for index in range(256)} == held_out
 
 
 def test_the_seed_changes_the_training_puzzles_alone():
     first, second = (Sudoku(SudokuConfig(), seed) for seed in (0, 1))
     assert first.fingerprint == second.fingerprint
-    assert first.drawn(0).prompt != second.drawn(0).prompt
+    assert first.train_example(0).prompt != second.train_example(0).prompt
     # The documented figures, and the runs that users have stored, were made with these.
-    assert first.drawn(0).prompt == "4...3.411..3.3.4="
-    assert first.held_out(0).prompt == "...121...342.2.3="
+    assert first.train_example(0).prompt == "4...3.411..3.3.4="
+    assert first.val_example(0).prompt == "...121...342.2.3="
 
 
 @pytest.mark.parametrize(
