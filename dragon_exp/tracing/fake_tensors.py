@@ -76,9 +76,7 @@ def fake_mode(accelerator: str) -> Iterator[None]:
         warnings.catch_warnings(action="ignore"),
         overriding(logging.getLogger(FakeTensor.__module__), disabled=True),
         overriding(FakeTensor, data=property(_DATA.__get__, _set_data), new_tensor=_new_tensor),
-        overriding(
-            torch, tensor=_keeping_device(torch.tensor), as_tensor=_keeping_device(torch.as_tensor)
-        ),
+        overriding(torch, tensor=_on_device(torch.tensor), as_tensor=_on_device(torch.as_tensor)),
         overriding(torch.utils, swap_tensors=_swap),
         # Every fake storage's address is 0, and code may tell storages apart by theirs.
         overriding(UntypedStorage, data_ptr=lambda storage: storage._cdata),
@@ -136,7 +134,7 @@ def on_real_tensors(function: Callable[..., T]) -> Callable[..., T]:
     return _disable_current_modes()(function)
 
 
-def _keeping_device(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def _on_device(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Move the result afterwards: torch first builds a real tensor, which has no device index."""
     return lambda *args, device=None, **options: make(*args, **options).to(device=device)
 

@@ -88,7 +88,7 @@ class MemoryTracker(TorchDispatchMode):
         super().__init__()
         self.alignment = alignment
         self.phase = "setup"  # "passes" is recorded as "forward" and "backward"
-        self.blocks: list[Allocation] = []
+        self.blocks: list[Allocation] = []  # in order of time
         self.flops = 0  # of the passes
         self.sent = Counter[str]()  # bytes by collective, as a ring sends them
         self._live: dict[int, Allocation] = {}

@@ -78,11 +78,9 @@ class Tracer:
             return _extrapolate(trace, 2 * layout.stages, 3 * layout.stages, count)
 
         # The recurrent executor runs operators for each token, and would take minutes to trace.
-        is_slow = config.model.executor == "recurrent"
-        if is_slow and config.data.seq_len and not getattr(config.task, "chunk", 0):
-            return _extrapolate(
-                by_count, 8 * layout.tensor, 16 * layout.tensor, config.data.seq_len
-            )
+        is_slow, seq_len = config.model.executor == "recurrent", config.data.seq_len
+        if is_slow and seq_len and not getattr(config.task, "chunk", 0):
+            return _extrapolate(by_count, 8 * layout.tensor, 16 * layout.tensor, seq_len)
         return by_count()
 
     def trace(
@@ -98,9 +96,8 @@ class Tracer:
             config.data.seq_len = length
             rows, held_out = tree_map(lambda x: x[:, :length], (rows, held_out))
         with fake_mode(layout.accelerator):
-            messages = (
-                self._span_outputs(config, layout, rows) if layout.stages > 1 and count else []
-            )
+            sends = layout.stages > 1 and count
+            messages = self._span_outputs(config, layout, rows) if sends else []
             for stage in range(layout.stages):
                 tracker = MemoryTracker(ALIGNMENT if layout.accelerator == "cuda" else 1)
                 with _process_group(layout, stage), tracker.recording():

@@ -124,9 +124,8 @@ class Sudoku(Examples):
         self.longest_pair = 2 * self.longest_prompt
         self.validation_rows = config.validation_rows(self.longest_prompt)
         # Two of its puzzles, which change if the generator does.
-        self.fingerprint = (
-            f"{derive_seed(self.val_example(0).prompt, self.val_example(1).prompt):016x}"
-        )
+        puzzles = self.val_example(0).prompt, self.val_example(1).prompt
+        self.fingerprint = f"{derive_seed(*puzzles):016x}"
 
     def train_example(self, draw: int) -> Example:
         return _example(self.size, self.blanks, False, derive_seed("puzzle", self.seed, draw))

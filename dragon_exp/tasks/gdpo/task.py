@@ -102,15 +102,10 @@ class Gdpo:
         device: torch.device,
     ) -> list[Answer]:
         draws = [np.random.default_rng(seed).random(self.limit, np.float32) for seed in seeds]
-        return sample_answers(
-            model,
-            [example.prompt_tokens.tolist() for example in examples],
-            torch.from_numpy(np.stack(draws)).to(device),
-            temperature,
-            self.examples.tokenizer,
-            self.examples.stop,
-            self.lockstep,
-        )
+        uniform = torch.from_numpy(np.stack(draws)).to(device)
+        prompts = [example.prompt_tokens.tolist() for example in examples]
+        tokenizer, stop = self.examples.tokenizer, self.examples.stop
+        return sample_answers(model, prompts, uniform, temperature, tokenizer, stop, self.lockstep)
 
     def _score(self, answer: Answer, example: Example, seed: int) -> Rollout:
         easy = self.easy(answer.text, example, derive_seed(seed)) if self.easy else 0.0

@@ -99,7 +99,8 @@ def test_rows_walk_their_stretches_and_validation_counts_each_target_once(
     file = tmp_path_factory.getbasetemp() / "counting.txt"
     file.write_text("".join(map(chr, range(33, 127))))  # each token is its own place
     config = TextConfig(path=str(file), seq_len=seq_len, batch_size=rows, val_fraction=0.25)
-    data = TextDataset(config, seed, load_tokenizer("bytes"), StreamConfig(stretch=stretch))
+    stretches = StreamConfig(stretch=stretch).stretches
+    data = TextDataset(config, seed, load_tokenizer("bytes"), stretches)
     assert data.stretch == (stretch or max(2, (70 // seq_len - 1) // rows))
 
     def walk(turn):
