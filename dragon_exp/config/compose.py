@@ -198,6 +198,8 @@ def _isolated_hydra(folder: Path) -> Iterator[None]:
     Plugins.instance()  # registers Hydra's own sources
     sources = SourcesRegistry.instance().types
     original_source, sources["file"] = sources["file"], FileSource
+    store = ConfigStore.instance().repo
+    original_group, store["hydra"] = store["hydra"], _without_files(store["hydra"], CONF / "hydra")
     try:
         with (
             hydra.initialize_config_dir(str(folder), version_base="1.3"),
@@ -207,6 +209,20 @@ def _isolated_hydra(folder: Path) -> Iterator[None]:
             yield
     finally:
         GlobalHydra.instance().hydra, sources["file"] = callers, original_source
+        store["hydra"] = original_group
+
+
+def _without_files(group: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """A ConfigStore group, without the configs that `folder` has a file for.
+
+    Hydra's Optuna and submitit plug-ins store configs under the names of those in conf/hydra/.
+    Hydra would take each for the schema of our file, and fail.
+    """
+    return {
+        name: _without_files(entry, folder / name) if isinstance(entry, dict) else entry
+        for name, entry in group.items()
+        if not (folder / name).is_file()
+    }
 
 
 def _folder(path: str) -> Path:
