@@ -17,7 +17,6 @@ import dragon_exp
 from dragon_exp import RunError, UsageError
 from dragon_exp.cli import main
 from dragon_exp.config.schema import Config
-from dragon_exp.training.loggers import config as names
 from tests.own_code import fault
 from tests.support import ROOT, Run, assert_same_result, wait_until
 from tests.sweep.support import jobs_in
@@ -368,4 +367,5 @@ def test_the_names_that_we_refuse_are_those_that_the_client_does(name, is_tag):
     config = Config()
     config.run.tags, config.logger.project = ([name], None) if is_tag else ([], name)
     settings = {"run_tags": config.run.tags, "project": config.logger.project}
-    assert accepts(lambda: names.check(config)) == accepts(lambda: wandb.Settings(**settings))
+    ours = accepts(lambda: config.logger.check(config))
+    assert ours == accepts(lambda: wandb.Settings(**settings))
