@@ -1,4 +1,4 @@
-"""The command line: one file a command, which parses and prints."""
+"""The command line: each command has one file, which only parses and prints."""
 
 import errno
 import importlib
@@ -22,12 +22,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
-    # `python -m` finds a user's modules in the current folder, and the script should too.
+    # `python -m` finds a user's modules in the current folder, and so should `dragon-exp`.
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
     try:
         code = _run(arguments)
-        sys.stdout.flush()  # or Python would report a failure as it exits
+        sys.stdout.flush()  # here, so that a write error is handled below and not at exit
         return code
     except (UsageError, RunError) as error:
         print(f"Error: {error}", file=sys.stderr)
@@ -64,7 +64,7 @@ def _run(arguments: list[str]) -> int:
         )
     command = importlib.import_module(f"dragon_exp.cli.{name}")
     options = command.parser().parse_intermixed_args(arguments)
-    if getattr(options, "config_dir", None):  # its modules become importable
+    if getattr(options, "config_dir", None):  # let configs name the modules in that folder
         sys.path.append(str(user_path(options.config_dir, "--config-dir").resolve()))
     if name == "train":
         return int(command.run(options))

@@ -41,16 +41,12 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     if options.html:
         from dragon_exp.compare.page import as_html  # imports matplotlib
 
-        _write(options.html, as_html(comparison))
+        write_output(options.html, as_html(comparison).encode(errors="backslashreplace"))
     if options.csv == "-":
         return {"csv": as_csv(comparison.runs)}
     if options.csv:
-        _write(options.csv, as_csv(comparison.runs))
-    return comparison.report()
-
-
-def _write(name: str, text: str) -> None:
-    write_output(name, text.encode("utf-8", "backslashreplace"))
+        write_output(options.csv, as_csv(comparison.runs).encode(errors="backslashreplace"))
+    return {"runs": comparison.runs, "groups": comparison.groups}
 
 
 def show(report: dict[str, Any]) -> None:

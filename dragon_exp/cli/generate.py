@@ -58,7 +58,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def show(report: dict[str, Any]) -> None:
-    if len(report["completions"]) > 1:  # a single one was printed as it came
+    if len(report["completions"]) > 1:  # `run` has already streamed a single sample
         _print("\n---\n".join(report["prompt"] + text for text in report["completions"]))
     print()
 

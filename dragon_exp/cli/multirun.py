@@ -2,8 +2,8 @@
 
 import argparse
 
-from dragon_exp.cli.closing import continuation, print_next, print_outcomes, shown
 from dragon_exp.cli.options import sources_of
+from dragon_exp.cli.output import display_path, print_jobs, print_next, resume_arguments
 from dragon_exp.errors import UsageError
 from dragon_exp.sweep.multirun import run_sweep
 
@@ -14,15 +14,13 @@ def run(options: argparse.Namespace) -> int:
     result = run_sweep(
         options.overrides, sources_of(options), options.trust_code, options.jobs or 1
     )
-    print_outcomes("job, best first", [job.to_json() for job in result.jobs])
-    path, best = shown(result.dir), result.jobs[0]
-    is_done = all(job.status == "finished" for job in result.jobs) and not result.signal
-    again = ["-m", *(["--jobs", str(options.jobs)] if options.jobs else [])]
-    print_next(
-        [
-            *([] if is_done else [[*again, *continuation(options, path)]]),
-            ["compare", path],
-            *([["eval", shown(best.dir)]] if best.status == "finished" else []),
-        ]
-    )
+    print_jobs("job, best first", [job.to_json() for job in result.jobs])
+    path, best = display_path(result.dir), result.jobs[0]
+    commands = [["compare", path]]
+    if result.signal or any(job.status != "finished" for job in result.jobs):
+        jobs = ["--jobs", str(options.jobs)] if options.jobs else []
+        commands.insert(0, ["-m", *jobs, *resume_arguments(options, path)])
+    if best.status == "finished":
+        commands.append(["eval", display_path(best.dir)])
+    print_next(commands)
     return result.exit_code

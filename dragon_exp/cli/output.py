@@ -1,10 +1,17 @@
-"""A file that a command was asked to write."""
+"""Output that commands share: written files, tables of jobs, and suggested next commands."""
 
+import argparse
 import shlex
 import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
+from dragon_exp.cli.options import PROGRAM
+from dragon_exp.compare.text_table import Column, as_text
 from dragon_exp.config.paths import user_path
 from dragon_exp.errors import UsageError
+from dragon_exp.runs.console import log
 from dragon_exp.runs.files import replacing
 
 
@@ -17,3 +24,45 @@ def write_output(name: str, content: bytes) -> None:
     except OSError as error:
         raise UsageError(f"Cannot write {name}: {error.strerror}. Name another file.") from None
     print(f"Wrote {shlex.quote(str(path))}", file=sys.stderr)
+
+
+def display_path(path: Path) -> str:
+    here = Path.cwd()
+    return f"./{path.relative_to(here)}" if path.is_relative_to(here) else str(path)
+
+
+def print_next(commands: Sequence[Sequence[str]]) -> None:
+    log.info("Next:\n" + "\n".join(f"  {PROGRAM} {shlex.join(command)}" for command in commands))
+
+
+def resume_arguments(options: argparse.Namespace, path: str) -> list[str]:
+    """The command-line arguments that continue the stopped run, sweep or bundle in `path`."""
+    flags = ["--trust-code"] if options.trust_code else []
+    for name, default in (("config_dir", None), ("config_path", None), ("config_name", "config")):
+        if getattr(options, name, default) != default:
+            flags += [f"--{name.replace('_', '-')}", getattr(options, name)]
+    dropped = ("trainer.stop_at", "run.mode", "run.dir")
+    kept = [each for each in options.overrides if not each.partition("=")[0].endswith(dropped)]
+    if getattr(options, "config_path", None):  # a stored config keeps the step that it stopped at
+        kept.append("trainer.stop_at=null")
+    return [*flags, *kept, f"run.dir={path}"]
+
+
+def print_jobs(heading: str, jobs: Sequence[Mapping[str, Any]]) -> None:
+    """Print a table of a sweep's jobs or a bundle's stages, from their `JobStatus.to_json`."""
+
+    def numbers(name: str, key: str, form: str) -> Column:
+        cells = ["-" if each[key] is None else format(each[key], form) for each in jobs]
+        return Column(name, cells, True)
+
+    columns = [
+        Column(heading, [each["name"] for each in jobs]),
+        Column("status", [each["status"] for each in jobs]),
+        numbers("step", "step", "d"),
+        numbers("last val/loss", "last_loss", ".4f"),
+        numbers("best val/loss", "best_loss", ".4f"),
+    ]
+    # Losses of different tasks do not compare, but their shares of solved prompts do.
+    if any(each["solved"] is not None for each in jobs):
+        columns.append(numbers("val/solved", "solved", ".1%"))
+    log.info(f"\n{as_text(columns)}\n")

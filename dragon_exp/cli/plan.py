@@ -9,7 +9,7 @@ from dragon_exp.cli.options import Parser, add_config, command_parser, sources_o
 from dragon_exp.compare.text_table import Column, as_text, one_line
 
 Report = dict[str, Any]
-WIDTH = 88  # of a timeline
+TIMELINE_WIDTH = 88
 SHOWN_RANKS = 8
 
 
@@ -32,7 +32,7 @@ def show(report: Report) -> None:
 
 
 def _table(rows: Sequence[Mapping[str, object]], texts: Sequence[str] = ()) -> str:
-    """Columns are aligned as figures, but for `texts`."""
+    """The columns in `texts` are aligned left, and the others right."""
     return as_text([Column(k, [str(row[k]) for row in rows], k not in texts) for k in rows[0]])
 
 
@@ -111,7 +111,7 @@ def _pipeline(report: Report) -> Iterator[str]:
     yield _table(rows, ["layers"])
     yield "Timeline: micro-batches go forward as 0, 1, ... and backward as a, b, ...; a dot waits"
     end = max(stage["timeline"][-1]["end"] for stage in stages)
-    width = min(end, WIDTH)
+    width = min(end, TIMELINE_WIDTH)
     for stage in stages:
         cells = ["."] * width
         for slot in stage["timeline"]:

@@ -4,8 +4,8 @@ import argparse
 import textwrap
 from importlib import metadata
 
-from dragon_exp.cli.closing import continuation, print_next, shown
 from dragon_exp.cli.options import COMMANDS, PROGRAM, Parser, add_config, config_of
+from dragon_exp.cli.output import display_path, print_next, resume_arguments
 from dragon_exp.config.compose import SWEEPS, group_choices
 from dragon_exp.config.custom import custom_nodes
 from dragon_exp.config.schema import Config
@@ -59,7 +59,7 @@ def parser() -> Parser:
     add("--sweeps-dir", action="store_true", help="print the folder of the ready sweeps")
     add("--version", action="store_true", help="print the version")
     add("--cfg", "-c", choices=["job"], help="print the config, and do not train")
-    add("--resolve", action="store_true", help=argparse.SUPPRESS)  # it always is
+    add("--resolve", action="store_true", help=argparse.SUPPRESS)  # --cfg always resolves
     return parser
 
 
@@ -86,11 +86,11 @@ def run(options: argparse.Namespace) -> int:
     result = launch(config)
     launcher = find_launcher()
     if launcher is None or launcher.rank == 0:
-        _close(result, options, config, launcher)
+        _print_summary(result, options, config, launcher)
     return result.exit_code
 
 
-def _close(
+def _print_summary(
     result: Result, options: argparse.Namespace, config: Config, launcher: Launcher | None
 ) -> None:
     folder, last, best = RunFolder(result.dir), result.last, result.best
@@ -107,16 +107,14 @@ def _close(
         )
         if first < best["val/loss"]:
             log.warning("No validation was as good as the first. Try a lower optimizer.lr.")
-    path = shown(result.dir)
-    own = ["--config-dir", options.config_dir] if options.config_dir else []
-    own = [*own, "--trust-code"] if any(custom_nodes(config)) else []
-    is_text = config.data.seq_len is not None
-    commands = [
-        *([continuation(options, path)] if result.status == "stopped" else []),
-        *([["generate", path, "--prompt", "The ", "--tokens", "300", *own]] if is_text else []),
-        ["eval", path, *own],
-        ["export", path, "--out", f"{path}/model.safetensors"],
-    ]
+    path = display_path(result.dir)
+    code_flags = ["--config-dir", options.config_dir] if options.config_dir else []
+    code_flags = [*code_flags, "--trust-code"] if any(custom_nodes(config)) else []
+    commands = [resume_arguments(options, path)] if result.status == "stopped" else []
+    if config.data.seq_len is not None:  # the data is text
+        commands.append(["generate", path, "--prompt", "The ", "--tokens", "300", *code_flags])
+    commands.append(["eval", path, *code_flags])
+    commands.append(["export", path, "--out", f"{path}/model.safetensors"])
     if launcher and result.status == "stopped":
         log.info(f"To continue on these ranks, start the first command below with {launcher.name}.")
     print_next(commands)

@@ -1,4 +1,4 @@
-"""Loss curves as SVG. No text of a user's reaches matplotlib, which would read `$x$` as maths."""
+"""Loss curves as SVG. User text never reaches matplotlib, which would read `$x$` as maths."""
 
 import io
 from array import array
@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 
 from dragon_exp.runs.rows import Row, is_number
 
-Curve = NDArray[np.float64]  # [points, 4]: the three axes, NaN where a run has none, and a metric
+Curve = NDArray[np.float64]  # [points, 4]: the three AXES (NaN if not logged), then the metric
 
 AXES = {"step": "steps", "train/tokens": "tokens", "perf/train_seconds": "seconds of training"}
-_POINTS = 200  # of a curve; a longer one is averaged down
+_POINTS = 200  # a longer curve is averaged down to this many
 _STYLE = {
     "svg.fonttype": "none",
     "svg.hashsalt": "dragon_exp",  # the same runs give the same page
@@ -35,7 +35,7 @@ _STYLE = {
 
 class Series(NamedTuple):
     curves: Mapping[str, Curve]  # by metric
-    label: str  # starts the id of each of its lines, for the page's styles
+    label: str  # the prefix of its lines' SVG ids, which the page's CSS selects
     colour: str
     finished: bool
 
@@ -54,7 +54,7 @@ def draw(series: Sequence[Series], metric: str) -> str | None:
         figure.subplots_adjust(left=0.045, right=0.99, bottom=0.15, top=0.97, wspace=0.06)
         panels = figure.subplots(1, len(shown), sharey=True, squeeze=False)[0]
         for index, panel in zip(shown, panels, strict=True):
-            # The best come first, and are drawn last.
+            # Draw the best run last, so that it is on top.
             for number, (each, curve) in enumerate(reversed(curves)):
                 line = Line2D(curve[:, index], curve[:, -1], color=each.colour, linewidth=1.3)
                 line.set_gid(f"{each.label}-{metric.replace('/', '-')}-{index}-{number}")
@@ -62,11 +62,11 @@ def draw(series: Sequence[Series], metric: str) -> str | None:
                 if len(curve) <= 12:
                     line.set(marker="o", markersize=2.5)
                 panel.add_artist(line)
-            reach = np.nanmax(np.concatenate([curve[:, index] for _, curve in curves]))
-            panel.set_xlim(0, 1.02 * reach or 1)
+            x_max = np.nanmax(np.concatenate([curve[:, index] for _, curve in curves]))
+            panel.set_xlim(0, 1.02 * x_max or 1)
             panel.set_xlabel(list(AXES.values())[index])
-            panel.xaxis.set_major_locator(MaxNLocator(6, integer=reach > 5, steps=[1, 2, 5, 10]))
-            if reach >= 1e4:
+            panel.xaxis.set_major_locator(MaxNLocator(6, integer=x_max > 5, steps=[1, 2, 5, 10]))
+            if x_max >= 1e4:
                 panel.xaxis.set_major_formatter(EngFormatter(sep=""))
         if low > 0 and high > 30 * low:
             panels[0].set(yscale="log", ylim=(low / 1.3, high * 1.3))
@@ -74,13 +74,13 @@ def draw(series: Sequence[Series], metric: str) -> str | None:
             margin = 0.05 * (high - low) or 0.5
             panels[0].set_ylim(low - margin, high + margin)
         out = io.StringIO()
-        unsigned = dict.fromkeys(("Creator", "Date", "Format", "Type"))
-        figure.savefig(out, format="svg", metadata=unsigned)
+        no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+        figure.savefig(out, format="svg", metadata=no_metadata)
     return out.getvalue()[out.getvalue().index("<svg") :]
 
 
 def read_curves(rows: Iterable[Row], metrics: Collection[str]) -> dict[str, Curve]:
-    """One run's curves, from one pass that keeps no row."""
+    """One run's curves. Rows are read once, and are not kept in memory."""
     points = {metric: array("d") for metric in metrics}
     for row in rows:
         axes = [row[key] if is_number(row.get(key)) else np.nan for key in AXES]
@@ -98,7 +98,7 @@ def _averaged(curve: Curve) -> Curve:
 
 
 def _limits(curves: Sequence[Curve]) -> tuple[float, float]:
-    """Leave out the first plunge and a divergence, either of which would flatten the rest."""
+    """The y range, without the first steep drop or a divergence, which would flatten the rest."""
     longest = max(curve[-1, 0] for curve in curves)
     values = np.concatenate([curve[:, -1] for curve in curves])
     later = np.concatenate([curve[curve[:, 0] >= 0.1 * longest, -1] for curve in curves])

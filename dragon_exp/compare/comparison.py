@@ -1,4 +1,4 @@
-"""Runs side by side: what differs, how each did, and seeds folded into groups."""
+"""Runs side by side: the keys that differ, each run's metrics, and their means over seeds."""
 
 import math
 import os
@@ -13,7 +13,7 @@ from dragon_exp.compare.settings import Settings, differing
 from dragon_exp.runs.scan import ScannedRun
 
 Entry = dict[str, Any]
-FOLDED = (
+_AVERAGED = (
     "final_loss",
     "best_loss",
     "bits_per_byte",
@@ -33,9 +33,6 @@ class Comparison:
     warnings: list[str]
     sources: list[ScannedRun]
 
-    def report(self) -> dict[str, list[Entry]]:
-        return {"runs": self.runs, "groups": self.groups}
-
 
 def compare(sources: Sequence[ScannedRun]) -> Comparison:
     root = Path(os.path.commonpath([source.folder.path.parent for source in sources]))
@@ -49,24 +46,24 @@ def compare(sources: Sequence[ScannedRun]) -> Comparison:
     for run, each in zip(runs, settings, strict=True):
         if each.result and each.fingerprint:
             experiments[each.experiment].append(run)
-    folded = [(_fold(members, result), members) for members in experiments.values()]
-    folded.sort(key=lambda pair: _rank(pair[0]["final_loss"]["mean"]))
-    for index, (_, members) in enumerate(folded):
+    groups = [(_group(members, result), members) for members in experiments.values()]
+    groups.sort(key=lambda pair: _sort_key(pair[0]["final_loss"]["mean"]))
+    for index, (_, members) in enumerate(groups):
         for run in members:
             run["group"] = index
     order = sorted(
         range(len(runs)),
-        key=lambda i: (runs[i]["status"] != "finished", _rank(runs[i]["final_loss"])),
+        key=lambda i: (runs[i]["status"] != "finished", _sort_key(runs[i]["final_loss"])),
     )
     return Comparison(
         [runs[i] for i in order],
-        [group for group, _ in folded],
+        [group for group, _ in groups],
         _warnings([each for each in settings if each.result and each.fingerprint]),
         [sources[i] for i in order],
     )
 
 
-def _rank(loss: float | None) -> float:
+def _sort_key(loss: float | None) -> float:
     return math.inf if loss is None else loss
 
 
@@ -80,7 +77,7 @@ def _entry(source: ScannedRun, settings: Settings, root: Path, keys: Sequence[st
         "group": None,
         "seed": settings.value("seed"),
         "config": {_heading(key): settings.value(key) for key in keys},
-        "parameters": source.fact("model", "parameters"),
+        "parameters": source.spec_value("model", "parameters"),
         "step": step,
         "tokens": tokens,
         "final_loss": last.get("val/loss"),
@@ -104,12 +101,12 @@ def _skipped(source: ScannedRun) -> str | None:
 
 
 def _heading(key: str) -> str:
-    """`optimizer.name` is chosen as `optimizer=`."""
+    """Show `optimizer.name` as `optimizer`, which is how an override names it."""
     return key.removesuffix(".name") if key.count(".") == 1 else key
 
 
-def _fold(members: Sequence[Entry], keys: Sequence[str]) -> Entry:
-    """Only finished runs count, and a seed counts once: its repeats are no new evidence."""
+def _group(members: Sequence[Entry], keys: Sequence[str]) -> Entry:
+    """Average the finished runs. Runs of one seed are averaged first, so each seed counts once."""
     seeds = defaultdict(list)
     for run in members:
         if run["status"] == "finished":
@@ -122,7 +119,7 @@ def _fold(members: Sequence[Entry], keys: Sequence[str]) -> Entry:
         "seeds": sorted(seeds),
         "runs": [run["name"] for run in members],
     }
-    for metric in FOLDED:
+    for metric in _AVERAGED:
         repeats = ([r[metric] for r in runs if r[metric] is not None] for runs in seeds.values())
         values = [statistics.fmean(each) for each in repeats if each]
         group[metric] = {
@@ -147,7 +144,7 @@ def _warnings(runs: Sequence[Settings]) -> list[str]:
             f"The tokenizers differ ({listed(tokenizers)}), so losses per token do not compare. "
             "On the same text, bits per byte do."
         )
-    # A fingerprint covers the tokenizer too, so across tokenizers only the names can tell.
+    # A fingerprint changes with the tokenizer, so across tokenizers compare the paths instead.
     names = values(lambda run: [v for k, v in run.content.items() if k != "data.tokenizer"])
     if len(fingerprints) > max(1, len(tokenizers)) or (len(tokenizers) > 1 and len(names) > 1):
         warnings.append("The data differs, so these losses are not measured on the same targets.")

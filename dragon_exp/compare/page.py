@@ -12,7 +12,7 @@ _COLOURS = [
     *("#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7"),
     *("#56b4e9", "#6f4fb3", "#8c6d31", "#b8b000", "#222222"),
 ]
-_REST = "#b4bac2"  # of the groups after the tenth
+_GREY = "#b4bac2"  # for the groups after the tenth
 _CHARTS = {"val/loss": "Validation loss", "train/loss": "Training loss"}
 _STYLE = """
 body { font: 13px/1.5 system-ui, sans-serif; color: #1f2937; background: #fff;
@@ -55,12 +55,12 @@ def as_html(comparison: Comparison) -> str:
     states = [run["status"] for run in runs]
     table = "<h2>Runs<small>only the keys that differ; best first</small></h2>"
     table += _table("runs", run_columns(runs), labels, colours, states)
-    folded = group_columns(groups)
-    if folded:
+    by_group = group_columns(groups)
+    if by_group:
         prefixes = [f"curve-{index}" for index in range(len(groups))]
         keys = [_colour(index) for index in range(len(groups))]
         parts.append("<h2>Over seeds<small>mean ± standard deviation of finished runs</small></h2>")
-        parts.append(_table("groups", folded, prefixes, keys, [""] * len(groups)))
+        parts.append(_table("groups", by_group, prefixes, keys, [""] * len(groups)))
         labels += prefixes
     elif len(runs) <= len(_COLOURS):  # short enough to serve as the legend
         parts.append(table)
@@ -70,14 +70,14 @@ def as_html(comparison: Comparison) -> str:
         if svg := draw(series, metric):
             parts.append(f'<h2>{title}{note}</h2><div class="wide">{svg}</div>')
     parts.append(table)
-    if troubled := [run for run in runs if run["problem"]]:
+    if with_problems := [run for run in runs if run["problem"]]:
         parts.append("<h2>Problems</h2>")
         parts += [
             f"<details><summary>{_text(run['name'])}</summary>"
             f"<pre>{escape(run['problem'])}</pre></details>"
-            for run in troubled
+            for run in with_problems
         ]
-    pointed = ",\n".join(f'body:has(tr#row-{each}:hover) g[id^="{each}-"]' for each in labels)
+    hovered = ",\n".join(f'body:has(tr#row-{each}:hover) g[id^="{each}-"]' for each in labels)
     return f"""<!doctype html>
 <html lang="en">
 <head>
@@ -85,7 +85,7 @@ def as_html(comparison: Comparison) -> str:
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
 <title>{count} compared</title>
-<style>{_STYLE}{pointed} {{ opacity: 1 }}</style>
+<style>{_STYLE}{hovered} {{ opacity: 1 }}</style>
 </head>
 <body>
 {"".join(parts)}
@@ -95,7 +95,7 @@ def as_html(comparison: Comparison) -> str:
 
 
 def _colour(group: int | None) -> str:
-    return _COLOURS[group] if group is not None and group < len(_COLOURS) else _REST
+    return _COLOURS[group] if group is not None and group < len(_COLOURS) else _GREY
 
 
 def _text(text: str) -> str:
@@ -109,7 +109,7 @@ def _table(
     colours: Sequence[str],
     states: Sequence[str],
 ) -> str:
-    kinds = [' class="figure"' * column.is_figure for column in columns]
+    kinds = [' class="figure"' * column.is_numeric for column in columns]
     head = "".join(f"<th{k}>{_text(c.heading)}</th>" for c, k in zip(columns, kinds, strict=True))
     body = ""
     for row, (label, colour, state) in enumerate(zip(labels, colours, states, strict=True)):

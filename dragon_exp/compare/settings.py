@@ -1,4 +1,4 @@
-"""Which config keys tell runs apart, and which runs are one experiment."""
+"""Which config keys tell runs apart, and which runs differ only in their seed."""
 
 import json
 from collections import defaultdict
@@ -14,19 +14,19 @@ from dragon_exp.runs.scan import ScannedRun
 FINGERPRINT = "data.fingerprint"
 _ORDER = "the order of groups"
 _GROUP_DEFAULTS = to_dict(GroupConfig())
-# Execution keys that say where a run is kept, what it reports or when it pauses, not how it ran.
-_BOOKKEEPING = ("data.cache_dir", "trainer.stop_at", "trainer.max_time")
+# Execution keys that get no column, since they do not change how a step runs.
+_HIDDEN = ("data.cache_dir", "trainer.stop_at", "trainer.max_time")
 
 
 class Settings:
-    """A run's keys, flat, by their tags."""
+    """A run's config as dotted keys, split by tag."""
 
     def __init__(self, run: ScannedRun) -> None:
         config = run.config
         self.result: dict[str, Any] = {}
-        self.content: dict[str, Any] = {}  # these name the data, which the fingerprint stands for
+        self.content: dict[str, Any] = {}  # keys that name the data, such as its path
         self.execution: dict[str, Any] = {}
-        self.fingerprint = run.fact("data", "fingerprint")
+        self.fingerprint = run.spec_value("data", "fingerprint")
         if config is not None:
             self.result = result_keys(config)
             self.execution["parallel.name"] = config.parallel.name
@@ -36,7 +36,7 @@ class Settings:
                     dotted = f"{section}.{name}"
                     if key.options.get("by_content"):
                         self.content[dotted] = getattr(node, name)
-                    elif key.tag == "execution" and dotted not in _BOOKKEEPING:
+                    elif key.tag == "execution" and dotted not in _HIDDEN:
                         self.execution[dotted] = to_dict(getattr(node, name))
         self.all = self.execution | self.result | self.content | {FINGERPRINT: self.fingerprint}
 
@@ -49,8 +49,8 @@ class Settings:
 
     @property
     def experiment(self) -> str:
-        """The same for runs that differ only in their seed and in execution keys."""
-        # A null key counts as a missing one: `parallel=fsdp` brings some.
+        """A text that is equal for runs that differ only in their seed and in execution keys."""
+        # A null key counts as a missing one, since `parallel=fsdp` adds some null keys.
         keys = {k: v for k, v in self.result.items() if k != "seed" and v is not None}
         return _text([keys, self.fingerprint])
 
@@ -81,28 +81,26 @@ def _varies(runs: Sequence[Settings], key: str) -> bool:
     if section == "groups":  # a run without the group acts as one that has its defaults
         default = _GROUP_DEFAULTS.get(name.partition(".")[2])
         return len({_text(run.all.get(key, default)) for run in runs}) > 1
-    if name != "name":  # that AdamW has no momentum says no more than that it is not Muon
+    if name != "name":  # compare Muon's `momentum` only among the runs that use Muon
         kinds = {run.kind(section) for run in runs if key in run.all}
         runs = [run for run in runs if run.kind(section) in kinds]
     return len({_text(run.value(key)) for run in runs}) > 1
 
 
 def _data_keys(runs: Sequence[Settings]) -> list[str]:
-    """Paths matter only where the data differs, and may fail to show that it does."""
+    """The keys that show that the data differs: paths, or the fingerprint if a path is reused."""
     if len({_text(run.fingerprint) for run in runs}) < 2:
         return []
     keys = _varying(runs, [key for run in runs for key in run.content])
-    telling = [*keys, *{key for run in runs for key in run.result if key.startswith("data.")}]
+    naming = [*keys, *{key for run in runs for key in run.result if key.startswith("data.")}]
     contents = defaultdict(set)
     for run in runs:
-        contents[_text([run.value(key) for key in telling])].add(_text(run.fingerprint))
+        contents[_text([run.value(key) for key in naming])].add(_text(run.fingerprint))
     return [*keys, FINGERPRINT] if any(len(each) > 1 for each in contents.values()) else keys
 
 
 def _text(value: Any) -> str:
-    return repr(value) if not isinstance(value, dict | list) else _canonical(value)
-
-
-def _canonical(value: Any) -> str:
-    # Through JSON first, since a user's mapping may have keys of several types.
+    if not isinstance(value, dict | list):
+        return repr(value)
+    # The round trip makes all keys strings: keys of mixed types cannot be sorted.
     return json.dumps(json.loads(json.dumps(value, default=str)), sort_keys=True)

@@ -1,4 +1,4 @@
-"""A comparison's runs and groups as tables: cells, aligned text and CSV."""
+"""A comparison's runs and groups as table columns, and its runs as CSV."""
 
 import csv
 import io
@@ -16,8 +16,8 @@ def run_columns(runs: Sequence[Entry]) -> list[Column]:
     return [
         Column("run", [run["name"] for run in runs]),
         *_settings(runs),
-        Column("step", [_figure(run["step"], ",.0f") for run in runs], True),
-        *_outcomes(runs, _figure),
+        Column("step", [_number(run["step"], ",.0f") for run in runs], True),
+        *_metric_columns(runs, _number),
         Column("status", [run["status"] for run in runs]),
     ]
 
@@ -27,7 +27,7 @@ def group_columns(groups: Sequence[Entry]) -> list[Column]:
     if all(len(group["runs"]) < 2 for group in groups):
         return []
     counts = Column("n", [str(group["n"]) for group in groups], True)
-    return [*_settings(groups), counts, *_outcomes(groups, _spread)]
+    return [*_settings(groups), counts, *_metric_columns(groups, _mean_and_std)]
 
 
 def _settings(entries: Sequence[Entry]) -> list[Column]:
@@ -35,16 +35,15 @@ def _settings(entries: Sequence[Entry]) -> list[Column]:
         Column(key, [_setting(entry["config"][key]) for entry in entries])
         for key in entries[0]["config"]
     ]
-    sizes = [_figure(entry["parameters"], ",") for entry in entries]
+    sizes = [_number(entry["parameters"], ",") for entry in entries]
     return columns + [Column("parameters", sizes, True)] * (len(set(sizes) - {"-"}) > 1)
 
 
-def _outcomes(entries: Sequence[Entry], write: Callable[[Any, str], str]) -> list[Column]:
+def _metric_columns(entries: Sequence[Entry], write: Callable[[Any, str], str]) -> list[Column]:
     def column(heading: str, key: str, form: str) -> list[Column]:
         cells = [write(entry[key], form) for entry in entries]
         return [Column(heading, cells, True)] if set(cells) != {"-"} else []
 
-    speed = column("tokens/s", "tokens_per_second", ",.0f")
     some_have_no_tokens = any(
         write(entry["tokens_per_second"], "f") == "-" != write(entry["steps_per_second"], "f")
         for entry in entries
@@ -52,16 +51,15 @@ def _outcomes(entries: Sequence[Entry], write: Callable[[Any, str], str]) -> lis
     return [
         *column("final loss", "final_loss", "loss"),
         *column("best loss", "best_loss", "loss"),
-        *(column("bits/byte", "bits_per_byte", "loss") * _tokenizers_differ(entries)),
-        *speed,
+        *(
+            column("bits/byte", "bits_per_byte", "loss")
+            * ("data.tokenizer" in entries[0]["config"])
+        ),
+        *column("tokens/s", "tokens_per_second", ",.0f"),
         *(column("steps/s", "steps_per_second", ",.1f") * some_have_no_tokens),
         *column("seconds", "train_seconds", ",.1f"),
         *column("peak MiB", "peak_memory_mb", ",.0f"),
     ]
-
-
-def _tokenizers_differ(entries: Sequence[Entry]) -> bool:
-    return "data.tokenizer" in entries[0]["config"]
 
 
 def _setting(value: Any) -> str:
@@ -70,13 +68,13 @@ def _setting(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
-def _figure(value: Any, form: str) -> str:
+def _number(value: Any, form: str) -> str:
     return format(value, _form(value, form)) if isinstance(value, int | float) else "-"
 
 
-def _spread(folded: Entry, form: str) -> str:
-    mean, std = folded["mean"], folded["std"]
-    return _figure(mean, form) + ("" if std is None else f" ± {std:{_form(mean, form)}}")
+def _mean_and_std(average: Entry, form: str) -> str:
+    mean, std = average["mean"], average["std"]
+    return _number(mean, form) + ("" if std is None else f" ± {std:{_form(mean, form)}}")
 
 
 def _form(value: float, form: str) -> str:
@@ -86,7 +84,7 @@ def _form(value: float, form: str) -> str:
 
 
 def as_csv(runs: Sequence[Entry]) -> str:
-    """A row for each run, with figures in full."""
+    """A row for each run, with unrounded numbers."""
     out = io.StringIO()
     rows = [
         {"name": run["name"], **run["config"], **{k: v for k, v in run.items() if k != "config"}}

@@ -10,7 +10,7 @@ from omegaconf.errors import OmegaConfBaseException
 from dragon_exp.config.parse import unknown_key
 from dragon_exp.errors import UsageError, suggest
 
-# Hydra lets plain errors out too, as for a group's choice that is a number or too long a name.
+# Hydra raises built-in errors too, such as when a group's choice is a number or is too long.
 _BAD_INPUT = (
     HydraException,
     OmegaConfBaseException,

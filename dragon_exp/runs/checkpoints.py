@@ -1,7 +1,7 @@
-"""The folder of checkpoints: which are whole, which is best, and which to keep.
+"""The folder of checkpoints: which are intact, which is best, and which to keep.
 
-A checkpoint is written in a hidden folder and renamed when complete, so one that has a name was
-once whole. Its manifest has a checksum of each file and of itself, to notice later damage.
+A checkpoint is written in a hidden folder and renamed when complete, so a crash never leaves a
+partial `step-N`. Its manifest has a checksum of each file and of itself, to detect later damage.
 """
 
 import json
@@ -61,7 +61,7 @@ class Checkpoint:
 
     @property
     def named_step(self) -> int:
-        """By the folder's name, which outlasts damage."""
+        """The step in the folder's name, which can be read even if the manifest is damaged."""
         return int(self.path.name.split("-")[1])
 
     @property
@@ -70,14 +70,14 @@ class Checkpoint:
 
     def damage(self) -> str | None:
         """What is wrong with the files, if anything."""
-        if not self.has_whole_manifest():
+        if not self.has_intact_manifest():
             return f"{MANIFEST} is missing, cut short or changed"
         for name, checksum in self.manifest["files"].items():
             if not (self.path / name).is_file() or _checksum(self.path / name) != checksum:
                 return f"{name} is missing, cut short or changed"
         return None
 
-    def has_whole_manifest(self) -> bool:
+    def has_intact_manifest(self) -> bool:
         try:
             manifest = self.manifest
         except (OSError, ValueError, TypeError):
@@ -125,7 +125,7 @@ def newest_intact(folder: Path) -> Checkpoint | None:
 
 
 def has_saved(run: RunFolder) -> bool:
-    """Whether the run ever wrote a checkpoint, though it may be gone by now."""
+    """Whether the run ever wrote a checkpoint, even if it has been removed since."""
     if run.summary().get("status") in ("finished", "stopped"):
         return True
     if not run.log_file.is_file():
@@ -153,7 +153,7 @@ def staging(path: Path) -> Path:
 
 
 def commit(path: Path, manifest: dict[str, Any]) -> None:
-    """Seal the staged files and give them their name."""
+    """Write the manifest beside the staged files, and rename their folder to `path`."""
     staged = staging(path)
     files = sorted(staged.iterdir())
     for file in files:
@@ -168,7 +168,7 @@ def commit(path: Path, manifest: dict[str, Any]) -> None:
 
 @contextmanager
 def without_carried(checkpoint: Checkpoint) -> Iterator[Path]:
-    """A whole checkpoint to pass on, less the carried state, which only resuming needs."""
+    """A valid checkpoint folder to share, without the carried state that only resuming needs."""
     files = checkpoint.manifest["files"]
     kept = {name: checksum for name, checksum in files.items() if not Path(name).match(CARRIED)}
     if kept == files:
@@ -184,7 +184,8 @@ def without_carried(checkpoint: Checkpoint) -> Iterator[Path]:
 def prune(folder: Path, config: CheckpointConfig) -> None:
     """Keep the newest and the best, and point `last` and `best` at them."""
     checkpoints = list_checkpoints(folder)
-    losses = {each: loss for each in checkpoints if (loss := _val_loss(each)) is not None}
+    intact = filter(Checkpoint.has_intact_manifest, checkpoints)
+    losses = {each: loss for each in intact if (loss := each.manifest["val_loss"]) is not None}
     best = sorted(losses, key=losses.__getitem__)[: config.keep_best]
     update_link(folder / "last", checkpoints[-1].path)
     if best:
@@ -194,10 +195,6 @@ def prune(folder: Path, config: CheckpointConfig) -> None:
     for checkpoint in checkpoints[: -config.keep_last]:
         if checkpoint not in best:
             shutil.rmtree(checkpoint.path.rename(staging(checkpoint.path)))
-
-
-def _val_loss(checkpoint: Checkpoint) -> float | None:
-    return checkpoint.manifest["val_loss"] if checkpoint.has_whole_manifest() else None
 
 
 def _with_checksum(manifest: dict[str, Any]) -> dict[str, Any]:

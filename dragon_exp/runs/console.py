@@ -9,7 +9,7 @@ from pathlib import Path
 
 
 class _Terminal(logging.Handler):
-    """Looks the streams up at each line, since a progress bar and `--json` replace them."""
+    """Looks up stdout and stderr for every line, since a progress bar and `--json` replace them."""
 
     def emit(self, record: logging.LogRecord) -> None:
         warns = record.levelno >= logging.WARNING
@@ -29,14 +29,14 @@ class _File(logging.FileHandler):
             super().handleError(record)
 
 
-log = logging.getLogger("dragon_exp")  # debug lines reach the log file alone
+log = logging.getLogger("dragon_exp")  # debug lines go only to the log file
 log.setLevel(logging.DEBUG)
 log.propagate = False
 log.addHandler(_Terminal(logging.INFO))
 
 
 def printable(text: str) -> str:
-    """Text that cannot steer a terminal: a young model writes control characters freely."""
+    """Replace control characters: a barely trained model writes many, and terminals obey them."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\N{REPLACEMENT CHARACTER}", text)
 
 
@@ -55,7 +55,7 @@ def logging_to(path: Path) -> Iterator[None]:
 
 @contextmanager
 def silenced() -> Iterator[None]:
-    """For ranks other than 0, which would only repeat its lines."""
+    """Turn the log off, as on the ranks that would only repeat rank 0's lines."""
     before, log.disabled = log.disabled, True
     try:
         yield

@@ -22,7 +22,7 @@ class WriteError(OSError, UsageError):
 
 
 def system_reason(error: BaseException) -> str:
-    """The system's own words, from under the libraries' wrappers."""
+    """The message of the OSError that a library has wrapped in its own exception."""
     while error.__context__ and not isinstance(error, OSError):
         error = error.__context__
     return getattr(error, "strerror", None) or str(error)
@@ -40,7 +40,7 @@ def sync(path: Path) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A temporary path, which becomes `path` if the block ends well."""
+    """Yield a temporary path, and rename it to `path` unless the block raises."""
     temporary = path.with_name(f".{path.name:.50}.{secrets.token_hex(4)}.tmp")
     try:
         yield temporary
@@ -68,6 +68,6 @@ def read_json(path: Path) -> Any:
 
 
 def update_link(link: Path, target: Path) -> None:
-    """Make `link` a relative link to `target`. A disk that has no links goes without."""
+    """Make `link` a relative link to `target`. Do nothing on a disk that has no links."""
     with suppress(OSError), replacing(link) as temporary:
         temporary.symlink_to(os.path.relpath(target.resolve(), link.parent.resolve()))

@@ -1,4 +1,4 @@
-"""A run's folder: its name, its files and its one writer."""
+"""A run's folder: its name, its files, and the lock that allows one writer at a time."""
 
 import os
 import secrets
@@ -23,7 +23,7 @@ from dragon_exp.runs.files import read_json, write_json, write_text
 
 RUN_FORMAT = 1
 NFS_SECONDS = 70  # by default, NFS remembers for up to a minute that a file was missing
-# A folder of runs has one of these.
+# The file that marks a folder as a sweep's or a bundle's.
 STATE_FILES = {"sweep": "sweep.json", "bundle": "bundle.json"}
 
 
@@ -35,6 +35,18 @@ def check_format(what: object, found: Any, known: int) -> None:
         )
 
 
+def _read_versioned(file: Path, version_key: str, known: int, what: Path) -> dict[str, Any]:
+    try:
+        content: dict[str, Any] = read_json(file)
+        version = content[version_key]
+    except (ValueError, KeyError, TypeError):
+        raise UsageError(
+            f"{file} is damaged, or not from dragon_exp. Choose another run.dir."
+        ) from None
+    check_format(what, version, known)
+    return content
+
+
 def agent_run() -> tuple[str, str] | None:
     """The ids of the W&B sweep and of its run, if `wandb agent` started this process."""
     sweep, run = os.environ.get("WANDB_SWEEP_ID"), os.environ.get("WANDB_RUN_ID")
@@ -42,7 +54,7 @@ def agent_run() -> tuple[str, str] | None:
 
 
 def run_name(run: RunConfig) -> str:
-    """The given name; under SLURM one that a requeued job finds again; otherwise a new one."""
+    """The given name, or else a new one. Under SLURM, a requeued job gets the same name again."""
     if run.name is not None:
         return run.name
     if run.dir is not None:
@@ -50,7 +62,7 @@ def run_name(run: RunConfig) -> str:
     if ids := agent_run():
         return "wandb-{}/{}".format(*ids)
     if _is_named_by_slurm(run):
-        return next(slurm.open_folders(run, {})).name
+        return next(slurm.available_folders(run, {})).name
     return f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
 
 
@@ -91,7 +103,7 @@ class RunFolder:
     @classmethod
     @contextmanager
     def claimed(cls, run: RunConfig, settings: Mapping[str, Any]) -> Iterator["RunFolder"]:
-        """`of`, for a command that will write. `settings` tell a SLURM job's commands apart."""
+        """Like `of`, but under SLURM it also reserves the folder for a command with `settings`."""
         if _is_named_by_slurm(run):
             with slurm.claimed_folder(run, settings) as path:
                 yield cls(path.resolve())
@@ -99,20 +111,10 @@ class RunFolder:
             yield cls.of(run)
 
     def read_state(self, kind: str, version: int) -> dict[str, Any]:
-        """What a sweep or a bundle has recorded here; nothing, if it is new."""
+        """The content of sweep.json or bundle.json. Empty if the folder is new."""
         self.check_holds_no("run", *(STATE_FILES.keys() - {kind}))
         file = self.path / STATE_FILES[kind]
-        if not file.is_file():
-            return {}
-        try:
-            state: dict[str, Any] = read_json(file)
-            found = state[f"{kind}_format"]
-        except (ValueError, KeyError, TypeError):
-            raise UsageError(
-                f"{file} is damaged, or not from dragon_exp. Choose another run.dir."
-            ) from None
-        check_format(file, found, version)
-        return state
+        return _read_versioned(file, f"{kind}_format", version, file) if file.is_file() else {}
 
     def write_state(self, kind: str, version: int, state: dict[str, Any]) -> None:
         write_json(self.path / STATE_FILES[kind], {f"{kind}_format": version, **state})
@@ -121,7 +123,7 @@ class RunFolder:
         return self.spec_file.is_file() and self.config_file.is_file()
 
     def check_usable(self, task_files: Sequence[str] = ()) -> None:
-        """Refuse a place where a run would overwrite files that are not a run's."""
+        """Refuse the folder if a run would overwrite files there that no run wrote."""
         if self.spec_file.is_file():
             self.spec()
             return
@@ -138,7 +140,7 @@ class RunFolder:
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        """Create the folder and hold it. The system releases the lock if the process dies."""
+        """Create the folder and lock it. The system releases the lock if the process dies."""
         lock = FileLock(self.path / ".lock", timeout=0)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -165,15 +167,7 @@ class RunFolder:
             raise UsageError(f"Cannot read {self.config_file}: {error}") from None
 
     def spec(self) -> dict[str, Any]:
-        try:
-            spec: dict[str, Any] = read_json(self.spec_file)
-            version = spec["run_format"]
-        except (ValueError, KeyError, TypeError):
-            raise UsageError(
-                f"{self.spec_file} is damaged, or not from dragon_exp. Choose another run.dir."
-            ) from None
-        check_format(self.path, version, RUN_FORMAT)
-        return spec
+        return _read_versioned(self.spec_file, "run_format", RUN_FORMAT, self.path)
 
     def write_config(self, config: Config, spec: dict[str, Any]) -> None:
         write_json(self.spec_file, {"run_format": RUN_FORMAT, **spec})
@@ -182,7 +176,7 @@ class RunFolder:
     def summary(self) -> dict[str, Any]:
         try:
             return dict(read_json(self.summary_file))
-        except (OSError, ValueError):
+        except (OSError, ValueError, TypeError):  # TypeError is JSON that is no object
             return {}
 
     def update_summary(self, **changes: Any) -> None:

@@ -1,4 +1,4 @@
-"""One launch of a run: what its ranks are told, and how it ended."""
+"""One launch of a run: the input of its ranks, and its result."""
 
 import signal
 from dataclasses import dataclass
@@ -14,13 +14,13 @@ from dragon_exp.runs.stored import StoredModel
 
 @dataclass(frozen=True)
 class Job:
-    config: Config  # checked, and with everything pinned
+    config: Config  # checked and resolved
     layout: Layout
     folder: RunFolder
-    weights: StoredModel | None  # of `checkpoint` or of run.init_from
+    weights: StoredModel | None  # to start from: those of `checkpoint` or of run.init_from
     checkpoint: Checkpoint | None
-    fingerprint: str
-    deadline: float  # by the wall clock
+    fingerprint: str  # of the data
+    deadline: float  # the `time.time()` at which trainer.max_time runs out
 
 
 @dataclass(frozen=True)

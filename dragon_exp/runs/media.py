@@ -1,4 +1,4 @@
-"""What a step may show in W&B or TensorBoard beside its row of numbers."""
+"""The histograms, pictures, videos and tables that can be logged to W&B or TensorBoard."""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -13,7 +13,7 @@ Row = dict[str, Any]
 
 
 def is_number(value: Any) -> bool:
-    """Whether a value is one that can be averaged and drawn: not NaN, infinite, or true."""
+    """Whether the value is a finite int or float. A bool is not."""
     return type(value) in (int, float) and abs(value) <= sys.float_info.max
 
 

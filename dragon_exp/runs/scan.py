@@ -1,4 +1,4 @@
-"""Find runs under folders and read them as they are: whole, in progress, killed or damaged.
+"""Find runs under folders and read them as they are: finished, running, killed or damaged.
 
 Nothing here writes a file or takes a lock.
 """
@@ -21,7 +21,7 @@ from dragon_exp.errors import UsageError
 from dragon_exp.runs.folder import RUN_FORMAT, RunFolder
 from dragon_exp.runs.rows import Row, is_number, iter_rows
 
-_BULKY = {"checkpoints", "wandb"}
+_NOT_SEARCHED = {"checkpoints", "wandb"}  # large folders inside a run
 
 
 @dataclass
@@ -35,16 +35,16 @@ class ScannedRun:
     skipped: set[int] = field(default_factory=set)  # lines that `rows` has left out
 
     def rows(self) -> Iterator[Row]:
-        """Read anew at each call, since the rows of many runs do not fit in memory."""
+        """Read the file again at each call, since the rows of many runs do not fit in memory."""
         with suppress(OSError):
             yield from iter_rows(self.folder.metrics_file, self.skipped)
 
     def metrics(self) -> tuple[Row, Row]:
-        """Each metric's last value, and the best validation. Step 0's measures no training."""
+        """Each metric's last value, and the best validation. Step 0's validation is left out."""
         last, best = self.summary.get("last"), self.summary.get("best")
         if self.status == "finished" and isinstance(last, dict) and isinstance(best, dict):
             return _numbers(last), _numbers(best)
-        # The summary of any other run may lag behind its record.
+        # An unfinished run's summary may lag behind its metrics.jsonl.
         last, best = {}, {}
         for row in self.rows():
             if not row["step"]:
@@ -54,7 +54,7 @@ class ScannedRun:
                 best = row
         return _numbers(last), _numbers(best)
 
-    def fact(self, section: str, key: str) -> Any:
+    def spec_value(self, section: str, key: str) -> Any:
         """An entry of spec.json, or None."""
         found = self.spec.get(section)
         return found.get(key) if isinstance(found, dict) else None
@@ -86,28 +86,28 @@ def _find(path: Path, seen: set[Path]) -> Iterator[Path]:
     try:
         entries = list(os.scandir(path))
         folders = [entry for entry in entries if entry.is_dir() and entry.name[0] != "."]
-    except OSError:  # another user's, or removed just now
+    except OSError:  # the folder is another user's, or was just removed
         return
     names = {entry.name for entry in entries}
     is_run = bool(names & {"spec.json", "metrics.jsonl"}) or names >= {"config.yaml", "train.log"}
     if is_run:
         yield path
     for entry in folders:
-        if not (is_run and entry.name in _BULKY):
+        if not (is_run and entry.name in _NOT_SEARCHED):
             below = Path(entry.path)
             yield from _find(below.resolve() if entry.is_symlink() else below, seen)
 
 
 def _read(folder: RunFolder) -> ScannedRun:
-    summary = _summary(folder)
+    summary = folder.summary()
     status = summary.get("status")
     if status == "running" and not _has_writer(folder):
-        summary = _summary(folder)  # it may have ended since the first look
+        summary = folder.summary()  # it may have ended since the first look
         status = "killed" if summary.get("status") == "running" else summary.get("status")
     config, spec = None, {}
     with suppress(UsageError):
         raw = read_yaml(folder.config_file)
-        config = parse(unescaped(raw)) if "run" in raw else None  # the last section of a whole file
+        config = parse(unescaped(raw)) if "run" in raw else None  # without `run`, it was cut short
     with suppress(OSError, UsageError):
         spec = folder.spec()
     parts = {"config.yaml": config, "spec.json": spec, "summary.json": isinstance(status, str)}
@@ -118,20 +118,13 @@ def _read(folder: RunFolder) -> ScannedRun:
     return ScannedRun(folder, config, spec, str(status), str(error) if error else None, summary)
 
 
-def _summary(folder: RunFolder) -> dict[str, Any]:
-    try:
-        return folder.summary()
-    except TypeError:  # JSON, but no object
-        return {}
-
-
 def _has_writer(folder: RunFolder) -> bool:
-    """Asks the system who holds the lock: trying it could turn away a run that is starting."""
+    """Whether the lock is held. Taking it to find out could block a run that is starting."""
     if not hasattr(os, "lockf"):
-        return True  # Windows cannot be asked, so the summary stands
+        return True  # Windows has no such query, so trust the summary
     try:
         with (folder.path / ".lock").open("rb") as lock:
-            # This sees a flock on NFS and on macOS. Linux lists those of a local disk apart.
+            # This raises for a held flock on NFS and macOS. A local Linux disk needs /proc/locks.
             os.lockf(lock.fileno(), os.F_TEST, 0)
             inode = os.fstat(lock.fileno()).st_ino
         return f":{inode} " in Path("/proc/locks").read_text()

@@ -18,7 +18,7 @@ from dragon_exp.errors import UsageError
 from dragon_exp.runs.files import read_json, write_json
 
 
-def open_folders(run: RunConfig, settings: Mapping[str, Any]) -> Iterator[Path]:
+def available_folders(run: RunConfig, settings: Mapping[str, Any]) -> Iterator[Path]:
     """The folders that a command may take: those to continue, in order, and then new ones."""
     first, ours = f"slurm-{os.environ['SLURM_JOB_ID']}", _hashes(run, settings)
     for number in itertools.count(1):
@@ -26,22 +26,22 @@ def open_folders(run: RunConfig, settings: Mapping[str, Any]) -> Iterator[Path]:
         claims = []
         with suppress(OSError):  # writing there will fail too, and say why
             claims = list(path.glob(".slurm-*.json"))
-        is_free = _claim_file(path) not in claims or _continues_now(run, path)
-        if is_free and all(_agrees(claim, ours) for claim in claims):
+        is_free = _claim_file(path) not in claims or _may_continue(run, path)
+        if is_free and all(_matches(claim, ours) for claim in claims):
             yield path
 
 
 @contextmanager
 def claimed_folder(run: RunConfig, settings: Mapping[str, Any]) -> Iterator[Path]:
-    """Take the first open folder, and give it back if the command is refused."""
-    for path in open_folders(run, settings):
+    """Claim the first available folder, and release it if the command is refused."""
+    for path in available_folders(run, settings):
         claim, is_new = _claim_file(path), True
         try:
             path.mkdir(parents=True, exist_ok=True)
             try:
                 claim.touch(exist_ok=False)  # atomic, so commands may start side by side
             except FileExistsError:
-                if not _continues_now(run, path):
+                if not _may_continue(run, path):
                     continue
                 is_new = False
             write_json(claim, _hashes(run, settings))
@@ -61,13 +61,13 @@ def claimed_folder(run: RunConfig, settings: Mapping[str, Any]) -> Iterator[Path
 
 
 def _claim_file(path: Path) -> Path:
-    """A requeue begins a new attempt, and so does a restart by torchrun."""
+    """This attempt's claim. A requeue, or a restart by torchrun, begins a new attempt."""
     counts = (os.environ.get(f"{name}_RESTART_COUNT", "0") for name in ("SLURM", "TORCHELASTIC"))
     return path / f".slurm-{'-'.join(counts)}.json"
 
 
-def _continues_now(run: RunConfig, path: Path) -> bool:
-    """Whether a command may continue a run of this same attempt."""
+def _may_continue(run: RunConfig, path: Path) -> bool:
+    """Whether a command may continue a run that this same attempt has already claimed."""
     try:
         reason = read_json(path / "summary.json").get("stop_reason")
     except (OSError, ValueError):
@@ -80,8 +80,8 @@ def _hashes(run: RunConfig, settings: Mapping[str, Any]) -> dict[str, str]:
     return {key: hashlib.sha256(repr(value).encode()).hexdigest()[:12] for key, value in items}
 
 
-def _agrees(claim: Path, ours: Mapping[str, str]) -> bool:
-    """Only keys that both have count, since an upgrade between two attempts may add some."""
+def _matches(claim: Path, ours: Mapping[str, str]) -> bool:
+    """Compare only the keys that both have: an upgrade between two attempts may add keys."""
     try:
         return all(ours.get(key, value) == value for key, value in read_json(claim).items())
     except (OSError, ValueError):  # another command is writing it

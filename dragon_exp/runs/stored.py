@@ -26,7 +26,7 @@ class StoredModel:
     config: Config
     step: int
     vocab_size: int | None
-    tokenizer: str | None  # a tokenizer.json's text; None is bytes
+    tokenizer: str | None  # the text of a tokenizer.json, or None for the byte tokenizer
     fingerprint: str | None  # of the data it was trained on
 
     @classmethod
@@ -52,7 +52,7 @@ def is_torch_file(path: Path) -> bool:
 
 
 def find_stored(name: str | Path) -> StoredModel:
-    """A run folder stands for its newest whole checkpoint."""
+    """For a run folder, this finds its newest intact checkpoint."""
     try:
         return _find_stored(name, user_path(name).resolve())
     except OSError as error:

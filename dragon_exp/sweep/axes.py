@@ -16,11 +16,11 @@ from dragon_exp.errors import UsageError
 
 # Runs a batch of points, each a list of overrides, and returns their losses.
 Evaluate = Callable[[Sequence[Sequence[str]]], list[float]]
-# They name the folder of a whole sweep or bundle, so a comma in them is only a comma.
+# These keys name the folder of a whole sweep or bundle, so they are never swept.
 FOLDER_KEYS = ("run.root", "run.name", "run.dir")
 _FUNCTION = re.compile(r"(choice|range|interval|glob|tag|sort|shuffle|int|float)\(.*\)")
 _QUOTED = r"(?s)'.*'|\".*\""
-_WHOLE = re.compile(r"""(?:^|(?<=,))(?:'[^']*'|"[^"]*")(?=,|$)|\[[^]]*\]|\{[^}]*\}""")
+_UNSPLIT = re.compile(r"""(?:^|(?<=,))(?:'[^']*'|"[^"]*")(?=,|$)|\[[^]]*\]|\{[^}]*\}""")
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ def last_of_each(overrides: Iterable[str]) -> list[str]:
 
 
 def split(overrides: Iterable[str], sources: Sources) -> tuple[list[str], list[Axis]]:
-    """The overrides with one value, and those with several."""
+    """The overrides that have one value, and the axes of those that have several."""
     found = {override: _axis(override, sources) for override in last_of_each(overrides)}
     return [each for each, axis in found.items() if not axis], list(filter(None, found.values()))
 
@@ -60,14 +60,14 @@ def _axis(override: str, sources: Sources) -> Axis | None:
     if hint == list[str] and not value.startswith("["):
         return None
     if str in alternatives(hint) and not _FUNCTION.fullmatch(value):
-        values = tuple(map(_literal, _pieces(value)))
+        values = tuple(map(_literal, _split_at_commas(value)))
         return Axis(key, ",".join(values), values) if len(values) > 1 else None
     try:
         parsed = OverridesParser.create().parse_override(override)
     except HydraException as error:
         if _FUNCTION.fullmatch(value):
             raise UsageError(f"Cannot read {override}: {str(error).splitlines()[0]}") from None
-        return None  # composition has the advice
+        return None  # composing the config will report it, with a better message
     if not parsed.is_sweep_override():
         return None
     if parsed.is_interval_sweep():
@@ -82,9 +82,9 @@ def _axis(override: str, sources: Sources) -> Axis | None:
     return Axis(key, value, values)
 
 
-def _pieces(text: str) -> Iterator[str]:
+def _split_at_commas(text: str) -> Iterator[str]:
     """Cut at each comma that is not in quotes, in brackets, or in the name of an existing file."""
-    kept = {at for match in _WHOLE.finditer(text) for at in range(*match.span())}
+    kept = {at for match in _UNSPLIT.finditer(text) for at in range(*match.span())}
     start = 0
     for comma in (at for at, letter in enumerate(text) if letter == "," and at not in kept):
         ends = [at for at in range(comma + 1, len(text)) if text[at] in ",/"]

@@ -32,7 +32,7 @@ BUNDLE_FORMAT = 1
 class BundleResult:
     dir: Path
     stages: list[JobStatus]
-    signal: int  # that stopped the bundle, or 0
+    signal: int  # the signal that stopped the bundle, or 0
 
     @property
     def status(self) -> str:
@@ -47,14 +47,14 @@ class BundleResult:
 def run_bundle(
     bundle: Bundle, overrides: Sequence[str], sources: Sources, trust_code: bool = False
 ) -> BundleResult:
-    """`overrides` win over the file's. One is for every stage, or is STAGE:KEY=VALUE."""
+    """`overrides` win over the file's. KEY=VALUE is for every stage, STAGE:KEY=VALUE for one."""
     refuse_launchers("bundle")
     naming = [each for each in [*bundle.overrides, *overrides] if key_of(each) in FOLDER_KEYS]
     naming = last_of_each([f"run.name={quote(escaped(bundle.name))}", *naming])
     folder = RunFolder.of(check_config(compose_config(naming, Sources())).run)
     pool = Pool()
     with ExitStack() as stack:
-        if is_held := bool(folder.read_state("bundle", BUNDLE_FORMAT)):
+        if is_locked := bool(folder.read_state("bundle", BUNDLE_FORMAT)):
             stack.enter_context(folder.writing())
         configs: dict[str, Config] = {}
         for stage in bundle.stages:
@@ -64,9 +64,9 @@ def run_bundle(
                 config = check_config(compose_config(given, sources, trust_code, earlier))
                 configs[stage.name] = config = as_job_of(config, folder, stage.name)
                 if config.run.init_from and not stage.init_from:
-                    config.run.init_from = _outside_source(config, folder)
+                    config.run.init_from = _external_init_from(config, folder)
         other_data = _dry_run_stages(bundle, configs, pool)
-        if not is_held:
+        if not is_locked:
             stack.enter_context(folder.writing())
         signals = stack.enter_context(Signals().listening())
         log.info(f"Bundle {folder.path}")
@@ -93,8 +93,8 @@ def _overrides(
     return last_of_each([*bundle.overrides, *stage.overrides, *shared, *own, *placed])
 
 
-def _outside_source(config: Config, folder: RunFolder) -> str | None:
-    """run.init_from for good: the first stage moves `outputs/latest`, if that was given."""
+def _external_init_from(config: Config, folder: RunFolder) -> str | None:
+    """The path that run.init_from led to at first. Each stage moves the link `outputs/latest`."""
     source, run = user_path(config.run.init_from or "").resolve(), RunFolder.of(config.run)
     is_moved = run.holds_run() and source.is_relative_to(folder.path)
     return run.config().run.init_from if is_moved else str(source)
@@ -133,13 +133,13 @@ def _run(
 
     for stage in itertools.takewhile(lambda _: not signals.received, bundle.stages):
         name, config = stage.name, configs[stage.name]
-        run, weights = RunFolder.of(config.run), _weights(folder, stage.init_from)
+        run, weights = RunFolder.of(config.run), _weights_id(folder, stage.init_from)
         if run.holds_run():
             changes = _changes(config, run, stage)
             changes += ["its data"] * (name in other_data)
             changes += ["the weights that it starts from"] * (started_from.get(name) != weights)
             if changes:
-                aside = _set_aside(run)
+                aside = _move_to_superseded(run)
                 log.info(f"\nStage {name} has changed ({'; '.join(changes)}), and starts over.")
                 log.info(f"Its earlier run is now {aside}")
             elif _is_done(config, run):  # even if its checkpoints were removed since
@@ -166,8 +166,8 @@ def _is_done(config: Config, run: RunFolder) -> bool:
     return outcome.status == "finished" and outcome.step >= config.trainer.max_steps
 
 
-def _weights(folder: RunFolder, stage: str | None) -> dict[str, Any] | None:
-    """What tells a finished stage's weights from those of any other run of it."""
+def _weights_id(folder: RunFolder, stage: str | None) -> dict[str, Any] | None:
+    """The run id and the last step of a finished stage, which identify its weights."""
     if stage is None:
         return None
     run = RunFolder(folder.path / stage)
@@ -175,7 +175,7 @@ def _weights(folder: RunFolder, stage: str | None) -> dict[str, Any] | None:
 
 
 def _changes(config: Config, run: RunFolder, stage: BundleStage) -> list[str]:
-    """The result keys that differ from the stored run's. More steps continue it, as any run."""
+    """The result keys that differ from the stored run's, except for a raised max_steps."""
     stored = run.config()
     changed = differences(result_keys(stored), result_keys(fill_auto_keys(config, run, stored)))
     if config.trainer.max_steps > stored.trainer.max_steps:
@@ -185,7 +185,7 @@ def _changes(config: Config, run: RunFolder, stage: BundleStage) -> list[str]:
     return list(changed.values())
 
 
-def _set_aside(run: RunFolder) -> Path:
+def _move_to_superseded(run: RunFolder) -> Path:
     old = run.path.parent / ".superseded"
     old.mkdir(exist_ok=True)
     places = (old / f"{run.path.name}-{number}" for number in itertools.count(1))

@@ -29,8 +29,8 @@ class Bundle:
     stages: list[BundleStage]
 
 
-class _AsTyped(yaml.BaseLoader):
-    """Every value stays text, as on a command line: `1.10` and `no` are for the schema to read."""
+class _TextLoader(yaml.BaseLoader):
+    """Keeps every value as text, as on a command line, so the schema interprets `1.10` or `no`."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         keys = [key.value for key, _ in node.value]
@@ -48,7 +48,7 @@ def read_bundle(name: str) -> Bundle:
     if not file.is_file() and (SWEEPS / f"{name}.yaml").is_file():
         file = SWEEPS / f"{name}.yaml"
     try:
-        return _bundle(yaml.load(file.read_bytes(), _AsTyped), file.stem)
+        return _bundle(yaml.load(file.read_bytes(), _TextLoader), file.stem)
     except OSError as error:
         raise UsageError(f"Cannot read the bundle {name}: {error.strerror}.") from None
     except yaml.MarkedYAMLError as error:

@@ -1,4 +1,4 @@
-"""Check a job that will start later, as its start will, and leave nothing behind."""
+"""Run a job's launch checks ahead of time, without creating its folder."""
 
 from dataclasses import dataclass
 
@@ -17,12 +17,15 @@ from dragon_exp.runs.folder import RunFolder
 
 @dataclass(frozen=True)
 class DryRun:
-    shapes: dict[str, torch.Size]
-    has_other_data: bool  # than the run that its folder holds
+    shapes: dict[str, torch.Size]  # of the model's weights
+    has_other_data: bool  # its folder holds a run that was trained on different data
 
 
 def dry_run(config: Config, machine: Machine, earlier: DryRun | None = None) -> DryRun:
-    """`earlier` stands for a run.init_from that is yet to be trained. Tokens are cached."""
+    """Check the job, and cache its tokens.
+
+    `earlier` is the dry run of the stage that run.init_from names, which has no weights yet.
+    """
     folder = RunFolder.of(config.run)
     stored, source = folder.config() if folder.holds_run() else None, config.run.init_from
     with silenced():

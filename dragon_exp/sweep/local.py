@@ -21,7 +21,8 @@ from dragon_exp.runs.folder import RunFolder, agent_run
 from dragon_exp.signals import Signals
 from dragon_exp.sweep.status import JobStatus
 
-Watch = Generator[list[Connection], None, JobStatus]
+# Yields the pipes to wait on, and returns the job's status.
+RunningJob = Generator[list[Connection], None, JobStatus]
 
 
 def refuse_launchers(what: str) -> None:
@@ -37,12 +38,14 @@ def refuse_launchers(what: str) -> None:
 
 
 def share_gpus(gpus: Sequence[str], jobs: int) -> list[list[str]]:
-    """The GPUs of each job. More jobs than GPUs share them."""
+    """The GPUs of each job. If there are more jobs than GPUs, jobs share them."""
     size = max(1, len(gpus) // jobs)
     return [[gpus[(job * size + at) % len(gpus)] for at in range(size)] for job in range(jobs)]
 
 
 class Pool:
+    """Runs up to `side_by_side` jobs at a time."""
+
     def __init__(self, side_by_side: int | Literal["auto"] = 1) -> None:
         self._wanted = side_by_side
         self._machine = Machine()
@@ -66,7 +69,7 @@ class Pool:
 
         machine = this_machine()
         layouts = [resolve_layout(config, machine) for config in configs]
-        if has_deepspeed and not machine.gpus:  # beside a GPU its import may start CUDA too early
+        if has_deepspeed and not machine.gpus:  # with a GPU, preloading it might initialize CUDA
             os.environ.setdefault("DS_ACCELERATOR", "cpu")
             local_ranks.PRELOAD.append("dragon_exp.parallel.deepspeed.preload")
         local_ranks.start_fork_server()
@@ -86,24 +89,24 @@ class Pool:
 
     def run(self, configs: Sequence[Config], signals: Signals) -> Iterator[JobStatus]:
         """Yield each job's outcome as it ends. After a signal, no further job starts."""
-        queue, running = list(configs), dict[int, Watch]()
+        queue, running = list(configs), dict[int, RunningJob]()
         with ExitStack() as stack:
             while running or (queue and not signals.received):
                 for place, slot in enumerate(self._slots):
                     if place not in running and queue and not signals.received:
-                        watch = self._watch(queue.pop(0), slot, signals)
-                        running[place] = stack.enter_context(closing(watch))
+                        job = self._run_job(queue.pop(0), slot, signals)
+                        running[place] = stack.enter_context(closing(job))
                 pipes = []
-                for place, watch in list(running.items()):
+                for place, job in list(running.items()):
                     try:
-                        pipes += next(watch)
+                        pipes += next(job)
                     except StopIteration as end:
                         del running[place]
                         yield end.value
                 if pipes:
                     wait(pipes, timeout=0.1)
 
-    def _watch(self, config: Config, slot: Slot, signals: Signals) -> Watch:
+    def _run_job(self, config: Config, slot: Slot, signals: Signals) -> RunningJob:
         from dragon_exp.launch.open_run import open_run
 
         folder = RunFolder.of(config.run)

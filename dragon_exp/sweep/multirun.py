@@ -41,7 +41,7 @@ from dragon_exp.sweep.submit import Submitter
 class SweepResult:
     dir: Path
     jobs: list[JobStatus]  # best first
-    signal: int  # that stopped the sweep, or 0
+    signal: int  # the signal that stopped the sweep, or 0
 
     @property
     def exit_code(self) -> int:
@@ -71,17 +71,17 @@ def run_sweep(
             if side_by_side != 1:
                 raise UsageError("--jobs has no effect beside hydra/launcher. Remove one of them.")
         sweep = _Sweep(folder, fixed, axes, sources, trust_code, runner, stack)
-        with suppress(_Signalled):
+        with suppress(_Interrupted):
             search(config, axes, sweep.evaluate)
     return SweepResult(
-        folder.path, sorted(sweep.outcomes.values(), key=_rank), sweep.signals.received
+        folder.path, sorted(sweep.outcomes.values(), key=_sort_key), sweep.signals.received
     )
 
 
 def read_sweep(
     overrides: Sequence[str], sources: Sources
 ) -> tuple[DictConfig, list[str], list[Axis]]:
-    """The config with its `hydra` node, what all jobs share, and what is swept."""
+    """The config with its `hydra` node, the overrides that all jobs share, and the swept keys."""
     fixed, _ = split(overrides, sources)
     own = [each for each in fixed if key_of(each).startswith(("hydra.", "hydra/"))]
     groups = [each for each in fixed if "." not in key_of(each) or key_of(each) in FOLDER_KEYS]
@@ -96,12 +96,12 @@ def _loss(job: JobStatus) -> float:
     return math.inf if job.status == "failed" or job.best_loss is None else job.best_loss
 
 
-def _rank(job: JobStatus) -> tuple[bool, float]:
+def _sort_key(job: JobStatus) -> tuple[bool, float]:
     return job.status != "finished", _loss(job)
 
 
-class _Signalled(Exception):
-    """Leaves the sweeper's loop."""
+class _Interrupted(Exception):
+    """Raised after a signal, to end the search."""
 
 
 class _Sweep:
@@ -120,13 +120,14 @@ class _Sweep:
         self.axes = {key_of(axis.key): [*map(unquoted, axis.values or ())] for axis in axes}
         self.signals = Signals()
         self.outcomes: dict[str, JobStatus] = {}
-        self._is_held = (folder.path / STATE_FILES["sweep"]).is_file()
-        if self._is_held:
+        # A new folder is created and locked only once the first batch has passed its checks.
+        self._is_locked = (folder.path / STATE_FILES["sweep"]).is_file()
+        if self._is_locked:
             stack.enter_context(folder.writing())
         self.state = SweepState(folder)
 
     def evaluate(self, points: Sequence[Sequence[str]]) -> list[float]:
-        """Run a grid, or a batch of a search's trials."""
+        """Run a whole grid, or one batch of a search's trials, and return the losses."""
         is_first = not self.outcomes
         try:
             names, jobs = self._plan(points)
@@ -141,7 +142,10 @@ class _Sweep:
             self.outcomes[name] = JobStatus(self.folder.path / name, "failed", error=str(error))
             return [math.inf]
         if is_first:
-            self._open()
+            if not self._is_locked:
+                self.stack.enter_context(self.folder.writing())
+            self.stack.enter_context(self.signals.listening())
+            log.info(f"Sweep  {self.folder.path}")
         self.state.write()
         self._run({name: job for name, job in jobs.items() if name not in self.outcomes})
         return [_loss(self.outcomes[name]) for name in names]
@@ -152,14 +156,14 @@ class _Sweep:
         )
 
     def _plan(self, points: Sequence[Sequence[str]]) -> tuple[list[str], dict[str, Config]]:
-        """Each point's folder, and each folder's checked config."""
+        """The folder name of each point, and the checked config of each folder."""
         wanted = [(self._name(point), self._configure(point)) for point in points]
         machine = self.runner.prepare([config for _, config in wanted])
         from dragon_exp.sweep.dry_run import dry_run
 
         state = copy.copy(self.state)
         state.jobs = dict(state.jobs)  # a batch that is refused leaves no trace
-        names, jobs = state.place(wanted, self.axes), {}
+        names, jobs = state.assign_folders(wanted, self.axes), {}
         for name, (_, config) in zip(names, wanted, strict=True):
             jobs[name] = config = as_job_of(config, self.folder, name)
             with errors_prefixed(f"Job {name}"):
@@ -168,7 +172,7 @@ class _Sweep:
                         "its run was trained on other data than the same files hold now. Restore "
                         "them, or choose another run.dir."
                     )
-            config.run.mode = "auto"  # checked by now, and a requeued job must continue
+            config.run.mode = "auto"  # the given mode has been checked, and a requeued job resumes
         self.state = state
         return names, jobs
 
@@ -178,18 +182,12 @@ class _Sweep:
             value = override.partition("=")[2]
             if key_of(override) == "run.init_from" and value != "null":
                 overrides[at] = (
-                    f"run.init_from={quote(escaped(self.state.source(unquoted(value))))}"
+                    f"run.init_from={quote(escaped(self.state.resolve_init_from(unquoted(value))))}"
                 )
         with errors_prefixed(f"Job {self._name(point)}"):
             return with_absolute_paths(
                 check_config(compose_config(overrides, self.sources, self.trust_code))
             )
-
-    def _open(self) -> None:
-        if not self._is_held:
-            self.stack.enter_context(self.folder.writing())
-        self.stack.enter_context(self.signals.listening())
-        log.info(f"Sweep  {self.folder.path}")
 
     def _run(self, jobs: dict[str, Config]) -> None:
         self.outcomes |= {name: JobStatus.of(RunFolder.of(job.run)) for name, job in jobs.items()}
@@ -200,4 +198,4 @@ class _Sweep:
             self.outcomes[outcome.dir.name] = outcome
             (log.warning if outcome.error else log.info)(f"Job {outcome.dir.name} {outcome}")
         if self.signals.received:
-            raise _Signalled
+            raise _Interrupted

@@ -27,7 +27,7 @@ def search(config: DictConfig, axes: Sequence[Axis], evaluate: Evaluate) -> None
 
 
 def _grid(sweeper: DictConfig, axes: Sequence[Axis], evaluate: Evaluate) -> None:
-    # Hydra's basic sweeper makes its folder before any check, and ends at the first failure.
+    # Not Hydra's sweeper, which makes its folder before any check, and stops at a failure.
     if sweeper.max_batch_size is not None:
         raise UsageError("hydra.sweeper.max_batch_size would put checks off. Use --jobs N.")
     for axis in axes:

@@ -1,4 +1,4 @@
-"""sweep.json: which folder each job of a sweep has. A job is known by its config."""
+"""sweep.json: which folder each job of a sweep has. A job is identified by its config."""
 
 import copy
 from collections.abc import Collection, Sequence
@@ -23,15 +23,17 @@ class SweepState:
         self._swept: set[str] = set(stored.get("swept", ()))
         self._sources: dict[str, str] = stored.get("sources", {})
 
-    def source(self, given: str) -> str:
-        """run.init_from for good: the first job moves `outputs/latest`, if that was given."""
+    def resolve_init_from(self, given: str) -> str:
+        """The path that `given` led to at first. Each job moves the link `outputs/latest`."""
         path = user_path(given, "run.init_from").resolve()
         if given not in self._sources or not path.is_relative_to(self.folder.path):
             self._sources[given] = str(path)
         return self._sources[given]
 
-    def place(self, jobs: Sequence[tuple[str, Config]], swept: Collection[str]) -> list[str]:
-        """Each job's folder: the one that it had before, or else one of the name that it wants."""
+    def assign_folders(
+        self, jobs: Sequence[tuple[str, Config]], swept: Collection[str]
+    ) -> list[str]:
+        """The folder of each (name, config): the one that the config had before, or a new one."""
         keys = [all_keys(config) for _, config in jobs]
         varied = (key for each in keys for key in differences(keys[0], each))
         self._swept = {*self._swept, *swept, *varied}
@@ -48,8 +50,8 @@ class SweepState:
 
     def write(self) -> None:
         jobs = {name: to_dict(config) for name, config in self.jobs.items()}
-        ledger = {"swept": sorted(self._swept), "sources": self._sources, "jobs": jobs}
-        self.folder.write_state("sweep", SWEEP_FORMAT, ledger)
+        state = {"swept": sorted(self._swept), "sources": self._sources, "jobs": jobs}
+        self.folder.write_state("sweep", SWEEP_FORMAT, state)
 
     def _identity(self, config: Config) -> dict[str, Any]:
         keys = all_keys(config)

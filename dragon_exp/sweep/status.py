@@ -1,4 +1,4 @@
-"""How one job of a sweep, or one stage of a bundle, stands."""
+"""The status of one job of a sweep, or of one stage of a bundle."""
 
 import signal
 from dataclasses import dataclass
@@ -11,17 +11,17 @@ from dragon_exp.runs.folder import RunFolder
 @dataclass(frozen=True)
 class JobStatus:
     dir: Path
-    status: str  # a summary's, or `waiting` for one that has not started
+    status: str  # from summary.json, or `waiting` before the job starts
     stop_reason: str | None = None
     step: int = 0
-    last_loss: float | None = None  # in validation
+    last_loss: float | None = None  # this and best_loss are validation losses
     best_loss: float | None = None
     error: str | None = None
-    solved: float | None = None  # the last validation's share, where there are prompts
+    solved: float | None = None  # the last val/solved, if the task logs it
 
     @classmethod
     def of(cls, folder: RunFolder, error: str | None = None) -> "JobStatus":
-        """`error` is a failure that the job's own summary may know nothing of."""
+        """`error` marks the job as failed, even if it died before it could record that."""
         summary = folder.summary()
         status = "failed" if error else summary.get("status", "waiting")
         reason = "error" if error else summary.get("stop_reason")
@@ -39,7 +39,7 @@ class JobStatus:
         return {"name": self.dir.name, **vars(self), "dir": str(self.dir)}
 
     def __str__(self) -> str:
-        if self.error:  # a traceback is in the job's log, and its last line says most
+        if self.error:  # the whole traceback is in the job's log
             return f"failed: {self.error.splitlines()[-1]}"
         loss = "" if self.best_loss is None else f", best validation loss {self.best_loss:.4f}"
         reason = f" ({self.stop_reason})" if self.status == "stopped" else ""

@@ -35,7 +35,7 @@ _UNPREFIXED = {
 
 
 class Submitter:
-    """Does for a cluster what `Pool` does for this machine. `config` has the `hydra` node."""
+    """Has the interface of `Pool`, but submits the jobs. `config` has the `hydra` node."""
 
     def __init__(self, config: DictConfig) -> None:
         choice = f"hydra/launcher={config.hydra.runtime.choices['hydra/launcher']}"
@@ -55,7 +55,7 @@ class Submitter:
             raise UsageError("hydra.launcher.submitit_folder must name a folder for the logs.")
 
     def prepare(self, configs: Sequence[Config]) -> Machine:
-        """The machine that a job will get."""
+        """Check that the jobs fit the requested resources, and return the machine of one job."""
         options = self._options
         nodes, tasks = options.get("nodes", 1), options.get("tasks_per_node", 1)
         is_launched = nodes * tasks > 1  # srun starts the ranks
@@ -94,11 +94,13 @@ class Submitter:
             time.sleep(0.2 if self._is_local else 1)
             for job, config in list(waiting):
                 if signals.received and self._is_local and not job.done():
-                    with suppress(ProcessLookupError):  # again and again: a starting job ignores it
+                    with suppress(
+                        ProcessLookupError
+                    ):  # at every poll, as a starting job ignores it
                         os.kill(int(job.job_id), signal.SIGTERM)
                 elif signals.received and not is_stopping:
                     job.cancel(check=False)
-                # One question to SLURM updates every job's state.
+                # One query of SLURM updates every job's state, so only the first job forces it.
                 if job.done(force_check=is_stopping and job is waiting[0][0]):
                     waiting.remove((job, config))
                     yield self._outcome(job, RunFolder.of(config.run), is_stopping)
@@ -142,8 +144,8 @@ class Submitter:
         return JobStatus.of(folder, error)
 
 
-class _AllSignals(Signals):
-    """SLURM may send SIGTERM just before the signal that asks for a requeue."""
+class _SignalHistory(Signals):
+    """Records every signal, since SLURM may send SIGTERM just before the requeue signal."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -171,7 +173,7 @@ class _Task:
         import submitit
 
         sys.path += [folder for folder in self.path if folder not in sys.path]
-        signals = _AllSignals()
+        signals = _SignalHistory()
         try:
             with signals.listening():
                 result = launch(config, signals)
@@ -179,5 +181,5 @@ class _Task:
             return str(error)
         requeue = signal.Signals[f"SIG{submitit.JobEnvironment.USR_SIG}"]
         if result.status == "stopped" and requeue in signals.seen:
-            signal.raise_signal(requeue)  # the run is saved, so submitit's handler may have it
+            signal.raise_signal(requeue)  # the run is saved, so let submitit's handler requeue it
         return None
