@@ -9,7 +9,7 @@ from dragon_exp.config.compose import resolve
 from dragon_exp.errors import UsageError
 
 # A YAML group declares no types, and `${oc.env:NAME}` always gives text.
-_KEYS_BY_TYPE = {
+_KEYS_BY_TYPE: dict[Any, str] = {
     IntegerNode: """n_trials n_jobs seed n_startup_trials n_ei_candidates population_size nodes
         tasks_per_node cpus_per_task cpus_per_gpu gpus_per_node gpus_per_task mem_gb timeout_min
         signal_delay_s max_num_timeout array_parallelism""",
