@@ -1,5 +1,6 @@
 """Hydra composition, with overrides taken as people type them."""
 
+import copy
 import re
 import shlex
 import warnings
@@ -30,6 +31,7 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 # conf/ is inside the package in a wheel, and beside it in a checkout.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 SWEEPS = CONF.with_name("sweeps")
+PLUGINS = CONF / "hydra" / "plugins"
 _PLUGIN_KEY = re.compile(r"hydra[./](sweeper|launcher)\b")
 
 
@@ -199,7 +201,7 @@ def _isolated_hydra(folder: Path) -> Iterator[None]:
     sources = SourcesRegistry.instance().types
     original_source, sources["file"] = sources["file"], FileSource
     store = ConfigStore.instance().repo
-    original_group, store["hydra"] = store["hydra"], _without_files(store["hydra"], CONF / "hydra")
+    original_group, store["hydra"] = store["hydra"], _own_hydra_groups()
     try:
         with (
             hydra.initialize_config_dir(str(folder), version_base="1.3"),
@@ -212,17 +214,19 @@ def _isolated_hydra(folder: Path) -> Iterator[None]:
         store["hydra"] = original_group
 
 
-def _without_files(group: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """A ConfigStore group, without the configs that `folder` has a file for.
+@cache
+def _own_hydra_groups() -> dict[str, Any]:
+    """Replace the ConfigStore's `hydra` group with a copy that has our sweepers and launchers.
 
-    Hydra's Optuna and submitit plug-ins store configs under the names of those in conf/hydra/.
-    Hydra would take each for the schema of our file, and fail.
+    They are stored as Hydra's plug-ins store theirs, and over those if they are installed. A user's
+    file of the same name then wins, and Hydra fills in the keys that it leaves out.
     """
-    return {
-        name: _without_files(entry, folder / name) if isinstance(entry, dict) else entry
-        for name, entry in group.items()
-        if not (folder / name).is_file()
-    }
+    store = ConfigStore.instance()
+    store.repo["hydra"] = copy.deepcopy(store.repo["hydra"])
+    for file in PLUGINS.rglob("*.yaml"):
+        group = file.parent.relative_to(PLUGINS).as_posix()
+        store.store(group=f"hydra/{group}", name=file.stem, node=read_yaml(file))
+    return store.repo["hydra"]
 
 
 def _folder(path: str) -> Path:

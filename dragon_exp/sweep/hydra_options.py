@@ -1,4 +1,4 @@
-"""Read `hydra.sweeper` and `hydra.launcher`, whose config groups are in conf/hydra/."""
+"""Read `hydra.sweeper` and `hydra.launcher`, whose config groups are in conf/hydra/plugins/."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -21,7 +21,7 @@ from optuna.distributions import CategoricalDistribution, FloatDistribution, Int
 from sqlalchemy import make_url
 from sqlalchemy.exc import SQLAlchemyError
 
-from dragon_exp.config.compose import CONF
+from dragon_exp.config.compose import PLUGINS
 from dragon_exp.config.yaml_files import read_yaml
 from dragon_exp.errors import UsageError, suggest
 from dragon_exp.runs.console import log
@@ -74,7 +74,7 @@ def optuna_search(config: DictConfig, axes: Sequence[Axis], evaluate: Evaluate) 
 
 def _checked_options(node: DictConfig) -> dict[str, Any]:
     options = read_options(node, "hydra.sweeper")
-    known = ["sampler", *read_yaml(CONF / "hydra" / "sweeper" / "optuna.yaml")]
+    known = ["sampler", *read_yaml(PLUGINS / "sweeper" / "optuna.yaml")]
     for key in options.keys() - known:
         raise UsageError(f"There is no key hydra.sweeper.{key}.{suggest(key, known)}")
     if options.get("direction") != "minimize":
@@ -95,6 +95,8 @@ def _checked_options(node: DictConfig) -> dict[str, Any]:
 def _sampler(options: Mapping[str, Any]) -> Any:
     node = options.get("sampler", {})
     arguments = read_options(node, "hydra.sweeper.sampler")
+    if "_target_" not in arguments:
+        raise UsageError("hydra.sweeper.sampler has no _target_. Try hydra/sweeper/sampler=tpe.")
     if "seed" in node and "storage" not in options:
         arguments.setdefault("seed", 0)  # so that the same command finds its trials again
     for key, value in _FIXED_BY_OPTUNA.items():

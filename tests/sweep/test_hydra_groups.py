@@ -1,5 +1,6 @@
-"""The groups in conf/hydra/ do what Hydra's Optuna and submitit plug-ins did. Nothing trains."""
+"""Our sweeper and launcher groups do what those of Hydra's plug-ins did. Nothing trains here."""
 
+import copy
 import math
 import sqlite3
 import sys
@@ -8,9 +9,11 @@ from pathlib import Path
 
 import optuna
 import pytest
+from hydra.core.config_store import ConfigStore
+from hydra.core.plugins import Plugins
 
 from dragon_exp.cli import main
-from dragon_exp.config.compose import Sources
+from dragon_exp.config.compose import Sources, _own_hydra_groups
 from dragon_exp.errors import UsageError
 from dragon_exp.runs.console import log
 from dragon_exp.sweep.multirun import read_sweep
@@ -96,6 +99,29 @@ def test_a_custom_search_space_and_keys_from_the_environment(monkeypatch):
     assert len(points) == 2 and values(points[1]) == "0.15448831 0.06544971 323"
 
 
+@pytest.mark.parametrize("name", ["submitit_slurm", "mine"])
+def test_a_users_launcher_gets_the_keys_that_it_leaves_out(name):
+    Path("own/hydra/launcher").mkdir(parents=True)
+    extends = "defaults: [submitit_slurm]\n" if name == "mine" else ""
+    Path(f"own/hydra/launcher/{name}.yaml").write_text(f"{extends}timeout_min: 5")
+    config, _, _ = read_sweep([f"hydra/launcher={name}"], Sources("own", multirun=True))
+    launcher = config.hydra.launcher
+    assert (launcher.timeout_min, launcher.nodes, launcher.signal_delay_s) == (5, 1, 120)
+    assert launcher._target_.endswith("SlurmLauncher")
+
+
+def test_the_configs_of_installed_plugins_are_ignored_and_kept(monkeypatch):
+    """The plug-ins need Optuna 2, so this stores what they store when Hydra imports them."""
+    Plugins.instance()  # stores Hydra's own sweeper and launcher, once
+    store = ConfigStore.instance()
+    monkeypatch.setitem(store.repo, "hydra", copy.deepcopy(store.repo["hydra"]))
+    store.store("optuna", {"defaults": [{"sampler": "tpe"}], "n_trials": 1}, "hydra/sweeper")
+    store.store("tpe", {"removed": True}, "hydra/sweeper/sampler")
+    _own_hydra_groups.cache_clear()
+    assert len(proposed("seed=0,1")) == 20
+    assert store.load("hydra/sweeper/sampler/tpe.yaml").node == {"removed": True}
+
+
 def dump(file):
     with closing(sqlite3.connect(file)) as database:
         return list(database.iterdump())
@@ -135,6 +161,7 @@ REFUSED = {
     "-cn optuna hydra.sweeper.max_failure_rate=0.5": "no failed trial ends a search",
     "-cn optuna hydra.sweeper.sampler.consider_prior=false": "Optuna now ignores it",
     "-cn optuna +hydra.sweeper.sampler.sede=1": "unexpected keyword argument 'sede'",
+    "-cn optuna hydra.sweeper.sampler=null": "has no _target_",
     "-cn optuna hydra.sweeper.search_space={seed:{type:word}}": "int, float or categorical",
     "-cn optuna hydra.sweeper.storage={_target_:no.Storage}": "Cannot use hydra.sweeper.storage",
     "hydra/sweeper=optuna hydra/sweeper/sampler=grid seed=interval(0,1)": "grid cannot cover seed",

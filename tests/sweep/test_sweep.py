@@ -211,7 +211,7 @@ def test_the_wheel_has_every_module_and_preset_and_nothing_else(site):
 
     expected = files(CONF.with_name("dragon_exp"))
     expected |= {folder.name / file for folder in (CONF, SWEEPS) for file in files(folder)}
-    assert Path("conf/hydra/sweeper/sampler/tpe.yaml") in expected
+    assert Path("conf/hydra/plugins/sweeper/sampler/tpe.yaml") in expected
     assert files(site.path) == {"dragon_exp" / file for file in expected}
 
 
