@@ -1,1 +1,1 @@
-"""Corpora, tokenizers and step-addressed batches."""
+"""Corpora, tokenizers, and batches that are found directly from the step number."""

@@ -8,7 +8,7 @@ from dragon_exp.runs.stored import StoredModel
 
 
 def build_dataset(config: Config, source: StoredModel | None = None) -> Dataset:
-    """`source` holds the weights in use, whose tokenizer is then reused."""
+    """`source` is the stored model that the run starts from. Its tokenizer is reused."""
     return cast(Dataset, config.data.load()(config, source))
 
 

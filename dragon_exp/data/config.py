@@ -1,4 +1,4 @@
-"""The keys of `data=text`, and the checks that all data in files shares."""
+"""The keys of `data=text`, and checks that other file-based data shares."""
 
 import io
 import re
@@ -10,7 +10,7 @@ from dragon_exp.config.paths import absolute, absolute_if_local
 from dragon_exp.config.schema import Config, DataConfig
 from dragon_exp.errors import UsageError
 
-MOST_STEP_TOKENS = 2**30  # their ids alone take 8 GiB
+MAX_STEP_TOKENS = 2**30  # their ids alone take 8 GiB
 
 
 @dataclass
@@ -65,10 +65,10 @@ class TextConfig(DataConfig):
     def check(self, config: Config) -> None:
         check_held_out(self.val_path, self.val_fraction, TextConfig().val_fraction)
         check_encoding(self.encoding)
-        if self.batch_size * self.seq_len > MOST_STEP_TOKENS:
+        if self.batch_size * self.seq_len > MAX_STEP_TOKENS:
             raise UsageError(
                 f"A step of data.batch_size × data.seq_len is {self.batch_size * self.seq_len:,} "
-                f"tokens, and the limit is {MOST_STEP_TOKENS:,}. Lower either."
+                f"tokens, and the limit is {MAX_STEP_TOKENS:,}. Lower either."
             )
         self._check_url()
         self._check_dataset()

@@ -1,4 +1,4 @@
-"""What training asks of data."""
+"""The protocols that a dataset implements."""
 
 from typing import Any, Protocol, runtime_checkable
 
@@ -7,7 +7,7 @@ IGNORE = -100  # a target that is masked from the loss
 
 @runtime_checkable
 class Dataset(Protocol):
-    """Batches by address, so that any rank finds any rows of any step without replaying others.
+    """Random access to batches: any rank can get any rows of any step without replaying others.
 
     A batch is a tensor, or tuples, lists and dicts of them, with rows first. Optional attributes:
     `vocab_size`, which goes to the model; `tokenizer`, for samples; and `validation_bytes`, the
@@ -35,10 +35,10 @@ class Dataset(Protocol):
 @runtime_checkable
 class Described(Protocol):
     def spec_entries(self) -> dict[str, Any]:
-        """Its sizes, for spec.json."""
+        """The dataset's sizes, for spec.json."""
 
     def summary_line(self) -> str:
-        """The same in a line, for the start of a run."""
+        """The dataset's sizes in one line, printed when a run starts."""
 
 
 @runtime_checkable

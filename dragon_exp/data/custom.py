@@ -62,8 +62,8 @@ class MappedDataset:
     def validation_batch(self, rows: range) -> Any:
         return default_collate([self._item(self.training_rows + row) for row in rows])
 
-    def _item(self, index: int, *occasion: int) -> Any:
-        seed_generators(derive_seed("item", index, *occasion))  # for random augmentations
+    def _item(self, index: int, *seed_parts: int) -> Any:
+        seed_generators(derive_seed("item", index, *seed_parts))  # for random augmentations
         return self.items[index]
 
     def _sample_digest(self) -> str:

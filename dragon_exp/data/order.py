@@ -1,4 +1,4 @@
-"""The order of training: each epoch a seeded permutation, found in constant time and memory."""
+"""The training order: a seeded permutation for each epoch, in constant time and memory."""
 
 from functools import lru_cache
 
@@ -12,7 +12,7 @@ _ROUNDS = 6
 
 
 def locate(seed: int, size: int, draw: int) -> tuple[int, int]:
-    """The epoch of a run's `draw`-th row, and which of `size` items that row is."""
+    """The epoch and the item (one of `size`) of the `draw`-th row that a run trains on."""
     epoch, place = divmod(draw, size)
     block, offset = divmod(place, _BLOCK)
     return epoch, int(_permuted_block(seed, epoch, size, block)[offset])
@@ -20,7 +20,7 @@ def locate(seed: int, size: int, draw: int) -> tuple[int, int]:
 
 @lru_cache(maxsize=8)
 def _permuted_block(seed: int, epoch: int, size: int, block: int) -> NDArray[np.uint64]:
-    """A Feistel network permutes a power of four; walking its cycles keeps within `size`."""
+    """Permute with a Feistel network over a power of four, repeated until within `size`."""
     half = np.uint64(max(1, ((size - 1).bit_length() + 1) // 2))
     mask = (np.uint64(1) << half) - np.uint64(1)
     keys = [np.uint64(derive_seed("order", seed, epoch, turn)) for turn in range(_ROUNDS)]

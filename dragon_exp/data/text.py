@@ -23,9 +23,10 @@ from dragon_exp.seeds import derive_seed
 
 
 class HeldOutText:
-    """Consecutive rows in which every target counts once. The last is padded and masked.
+    """Validation rows, in which every target counts once. The last row is padded and masked.
 
-    A row is a window, or for a streamed task a whole stretch of them.
+    A row is one window of `seq_len` tokens, or for a streamed task a stretch of consecutive
+    windows.
     """
 
     def __init__(
@@ -137,7 +138,7 @@ def build_text_dataset(config: Config, source: StoredModel | None) -> TextDatase
 
 
 class BlankText:
-    """For `plan`: batches of a text's shapes, without the text."""
+    """For `plan`: batches of zeros with the shapes of real ones, so that no text is read."""
 
     fingerprint = ""
 
@@ -173,7 +174,7 @@ def _stretch(stretches: Stretches, windows: int, rows: int, source: str) -> int:
 
 
 def _open_corpora(config: TextConfig, tokenizer: Tokenizer) -> tuple[Corpus, Corpus | None, str]:
-    """What to train on; and what to validate on, with its name, if that is separate."""
+    """The training corpus; and the validation corpus and its name, if it is separate."""
     if config.dataset is None:
         files, val_files = corpus_files(config)
         _check_fields(config, [*files, *(val_files or [])])
@@ -192,7 +193,7 @@ def _open_corpora(config: TextConfig, tokenizer: Tokenizer) -> tuple[Corpus, Cor
 
 
 def _check_fields(config: TextConfig, files: list[Path]) -> None:
-    """Someone who names a field expects records, and would train on a CSV's raw lines unawares."""
+    """Refuse a field name if no file has fields, or a CSV would be trained on as raw lines."""
     if not any(kind_of(file) in ("records", "table") for file in files):
         for key in ("text_field", "prompt_field", "completion_field"):
             if getattr(config, key) != getattr(TextConfig(), key):

@@ -1,4 +1,4 @@
-"""What this machine has, and how a run uses it."""
+"""The machine's devices, and helpers for precision, transfers and memory statistics."""
 
 import platform
 import sys
@@ -34,9 +34,9 @@ def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any
 
 @contextmanager
 def deterministic_kernels() -> Iterator[None]:
-    """Without these, attention and embeddings add their gradients in whatever order threads come.
+    """Use torch's deterministic kernels, or attention and embedding gradients would vary.
 
-    torch would also fill each new tensor with NaN, which costs a pass over it.
+    That mode would also fill each new tensor with NaN. This costs a pass, so it is turned off.
     """
     memory: Any = torch.utils.deterministic
     was_on, fills = torch.are_deterministic_algorithms_enabled(), memory.fill_uninitialized_memory
@@ -70,7 +70,7 @@ def wait_for(device: torch.device) -> None:
 
 
 def memory_mb(device: torch.device) -> dict[str, float]:
-    """In MiB: a GPU's most in tensors and what torch holds of it now, or the process's most."""
+    """In MiB: a GPU's peak allocated and currently reserved memory, or the process's peak."""
     if device.type == "cuda":
         stats = torch.cuda.memory_stats_as_nested_dict(device)
         return {
@@ -94,7 +94,7 @@ def widest_float(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
 
 
-# Dense bf16 TFLOP/s by NVIDIA's datasheets. The first name that a device's name contains counts.
+# Dense bf16 TFLOP/s by NVIDIA's datasheets. The first key found in a device's name is used.
 _PEAKS = {
     "H100 PCIe": 756,
     "H100 NVL": 835,

@@ -1,4 +1,4 @@
-"""A function on fixed tensors as a CUDA graph."""
+"""Run a function as a CUDA graph. It must read and write the same tensors on each call."""
 
 import time
 from collections.abc import Callable
@@ -25,7 +25,7 @@ class GraphedFunction(Generic[T]):
     def __init__(self, device: torch.device, free_cache: bool) -> None:
         self.device, self.free_cache = device, free_cache
         self.graph: torch.cuda.CUDAGraph | None = None
-        self.seconds: dict[str, float] = {}  # of each stage so far
+        self.seconds: dict[str, float] = {}  # how long the warm-up and the capture took
 
     def __call__(self, function: Callable[[], T]) -> T:
         if self.device.type != "cuda":
@@ -52,7 +52,10 @@ class GraphedFunction(Generic[T]):
         return output
 
     def _stage(self, name: str, work: Callable[[], T]) -> T:
-        """Graphs are recorded off the default stream, and autograd ties its nodes to a stream."""
+        """Time `work` on a side stream, since the default stream cannot be recorded.
+
+        The warm-up must use the same stream, because autograd ties its nodes to a stream.
+        """
         torch.cuda.synchronize(self.device)
         start = time.perf_counter()
         with torch.cuda.stream(_side_stream(self.device)):

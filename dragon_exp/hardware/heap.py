@@ -1,4 +1,4 @@
-"""The C library's heap, from which a CPU's tensors come."""
+"""Tune glibc's allocator, which holds CPU tensors."""
 
 import ctypes
 import platform
@@ -7,7 +7,7 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # mallopt's parameters, from malloc.h
 
 
 def keep_freed_memory() -> None:
-    """Have glibc reuse up to 1 GiB that tensors leave, as torch does on a GPU.
+    """Make glibc keep up to 1 GiB of freed memory for reuse, as torch does on a GPU.
 
     Otherwise each step hands its activations back to the system and faults their pages in again,
     which takes a fifth of a small Dragon's step. Blocks over 32 MiB are still handed back.

@@ -4,13 +4,13 @@ import bisect
 import gc
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
 import psutil
 import torch
 
-from dragon_exp.hardware.devices import this_machine, wait_for
+from dragon_exp.hardware.devices import reset_peak_memory, this_machine, wait_for
 
 MIB = 2**20
 
@@ -19,8 +19,8 @@ class MemoryUsage(NamedTuple):
     """In MiB. On a CPU, torch keeps no count, so the first two are the whole process's."""
 
     allocated_mb: float  # in tensors
-    reserved_mb: float  # those, and what torch keeps for later ones
-    free_mb: float  # what no process has
+    reserved_mb: float  # in tensors, and in torch's cache
+    free_mb: float  # not used by any process
     total_mb: float
 
 
@@ -51,7 +51,7 @@ def release_memory(device: torch.device | str | None = None) -> MemoryUsage:
 
 @contextmanager
 def limited(device: torch.device, limit_mb: float | None) -> Iterator[None]:
-    """Make torch run out of memory where it would reserve more of a CUDA GPU than this."""
+    """Make torch raise out-of-memory when it would reserve over `limit_mb` of a CUDA GPU."""
     if device.type != "cuda" or limit_mb is None:
         yield
         return
@@ -65,42 +65,39 @@ def limited(device: torch.device, limit_mb: float | None) -> Iterator[None]:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Only CUDA's allocator has a class for it. The others, and cuBLAS, have only their words."""
+    """Only CUDA's allocator raises a special class. Other errors are known by their message."""
     words = ("out of memory", "can't allocate memory", "not enough memory", "ALLOC_FAILED")
-    is_said = isinstance(error, RuntimeError) and any(each in str(error) for each in words)
-    return is_said or isinstance(error, torch.OutOfMemoryError | MemoryError)
+    in_message = isinstance(error, RuntimeError) and any(each in str(error) for each in words)
+    return in_message or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
 class MemoryMeter:
-    """The memory that work takes, with what earlier work under this meter has left, in MiB."""
+    """Measures the memory of a block of code, in MiB, including what earlier blocks left."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.held = self.peak = 0.0  # in tensors: after the last work, and the most during it
-        self.reserved = 0.0  # the most during it, with what a GPU's allocator added
-        self._blocks: list[tuple[int, int]] = []  # a CPU's addresses and sizes, in order
+        self.held = self.peak = 0.0  # in tensors: after the last block, and at its peak
+        self.reserved = 0.0  # the peak, including the cache of a GPU's allocator
+        self._blocks: list[tuple[int, int]] = []  # live CPU allocations: (address, size), sorted
+
+    def measuring(self) -> AbstractContextManager[None]:
+        return self._from_profiler() if self.device.type == "cpu" else self._from_allocator()
 
     @contextmanager
-    def measuring(self) -> Iterator[None]:
-        with self._counting() if self.device.type == "cpu" else self._asking():
-            yield
-
-    @contextmanager
-    def _asking(self) -> Iterator[None]:
-        device, is_cuda = self.device, self.device.type == "cuda"
+    def _from_allocator(self) -> Iterator[None]:
+        device = self.device
         release_memory(device)
-        if is_cuda:
-            torch.cuda.reset_peak_memory_stats(device)
+        reset_peak_memory(device)
         yield
         # MPS records no peak, but its cache has kept all that the work took.
         self.held, self.peak = memory_usage(device)[:2]
         self.reserved = self.peak
-        if is_cuda:
+        if device.type == "cuda":
             self.peak = torch.cuda.max_memory_allocated(device) / MIB
             self.reserved = torch.cuda.max_memory_reserved(device) / MIB
 
     @contextmanager
-    def _counting(self) -> Iterator[None]:
+    def _from_profiler(self) -> Iterator[None]:
         """The CPU's allocator reports only to the profiler, which sees inside operators too."""
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it prints each start and stop
         with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
@@ -114,13 +111,13 @@ class MemoryMeter:
         events = _allocations(profile.kineto_results.experimental_event_tree())
         self.peak = self.held
         for event in sorted(events, key=lambda event: event.start_time_ns):
-            self._note(event.extra_fields.ptr, max(event.extra_fields.alloc_size, 0))
+            self._record(event.extra_fields.ptr, max(event.extra_fields.alloc_size, 0))
         self.reserved = self.peak
 
-    def _note(self, start: int, size: int) -> None:
-        """A new block or, with no size, a freed one.
+    def _record(self, start: int, size: int) -> None:
+        """Record an allocation, or a free if `size` is 0.
 
-        A block that one of gloo's threads frees goes unreported, until another takes its place.
+        The profiler misses frees on gloo's threads, so a new block also frees any that it overlaps.
         """
         blocks = self._blocks
         first, end = (bisect.bisect_left(blocks, (at, 0)) for at in (start, start + max(size, 1)))

@@ -1,1 +1,1 @@
-"""Executors of the Dragon layer: several ways to compute the one function in `reference`."""
+"""Executors: several ways to compute the Dragon layer that `reference.py` defines."""

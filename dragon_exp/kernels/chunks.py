@@ -13,7 +13,7 @@ ALIGNMENT = 8
 
 
 def chunk_count(length: int, width: int) -> int:
-    """A token costs about 2·C·n in its chunk's scores, and 6·D·n once there is a ρ to pass on."""
+    """How many chunks. A token costs about 2·C·n for scores, plus 6·D·n if there are several."""
     size = min(max(2 * width, 128), 512)
     return 1 if length <= 2 * size else -(-length // size)
 
@@ -23,7 +23,7 @@ def _round_up(size: int, multiple: int) -> int:
 
 
 def _padded(x: Tensor, *sizes: int) -> Tensor:
-    """x with zeros after its last axes, up to these sizes."""
+    """Pad the last axes of x with zeros, up to `sizes`."""
     padding = [p for i in range(1, len(sizes) + 1) for p in (0, sizes[-i] - x.shape[-i])]
     return F.pad(x, padding) if any(p > 0 for p in padding) else x
 

@@ -1,7 +1,7 @@
-"""Counter-based dropout: a mask is a hash of where and when a unit is, not a random draw.
+"""Counter-based dropout: a mask is a hash of the step, row, token and unit, not a random draw.
 
-So a mask is the same for any micro-batch size, on any rank, and in a recomputation. Keys are
-int32 tensors whose bits are read as unsigned.
+So a mask is the same for any micro-batch size, on any rank, and in a recomputation. Keys are int32
+tensors whose bits are read as unsigned.
 """
 
 from typing import NamedTuple
@@ -15,7 +15,7 @@ _SIGN = -(2**31)
 
 
 class Dropout(NamedTuple):
-    """One mask, in factors: a unit is kept when mix(token key xor unit key) / 2^32 >= p."""
+    """The keys of one mask. A unit is kept when mix(token key xor unit key) / 2^32 >= p."""
 
     p: float
     token_keys: Tensor  # [B, T]
@@ -69,9 +69,10 @@ def threshold(p: float) -> int:
 
 def keep_mask(p: float, tokens: Tensor, units: Tensor) -> Tensor:
     """True where a unit is kept. The two sets of keys broadcast against each other."""
-    # This is mix(tokens ^ units) >= threshold in half the passes. The hash's first shift
-    # distributes over xor, so it is applied to the keys. Its last changes only the low half, which
-    # decides only when the high half equals the threshold's: so the threshold's can stand in.
+    # This is mix(tokens ^ units) >= threshold in half the passes. The hash's first xorshift
+    # distributes over xor, so it is applied to the small key tensors. The last xors the high 16
+    # bits into the low 16, which matter only if the high bits equal the threshold's. So the
+    # threshold's high bits, a constant, are used instead.
     x = _xorshift_(tokens.clone(), 16) ^ _xorshift_(units.clone(), 16)
     x *= FIRST_MULTIPLIER
     _xorshift_(x, 15).mul_(SECOND_MULTIPLIER - 2**32)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-_MOST_CELLS = 2**21  # tokens × vocabulary
+_MAX_ONE_HOT = 2**21  # tokens × vocabulary
 
 
 class _Lookup(torch.autograd.Function):
@@ -30,6 +30,6 @@ class Embedding(nn.Embedding):
     """
 
     def forward(self, tokens: Tensor) -> Tensor:
-        if tokens.is_cuda and 0 < tokens.numel() * self.num_embeddings <= _MOST_CELLS:
+        if tokens.is_cuda and 0 < tokens.numel() * self.num_embeddings <= _MAX_ONE_HOT:
             return _Lookup.apply(self.weight, tokens)
         return super().forward(tokens)

@@ -19,7 +19,7 @@ class Executor(NamedTuple):
     neurons: layer.Neurons
     rotation: Callable[..., Tensor] = layer.rotation_table  # makes `Layer.rotation`
     residual: Callable[[Tensor, Tensor], Tensor] = layer.residual
-    reads_rounded: bool = False  # whether `Layer.rounded` is worth making
+    reads_rounded: bool = False  # whether the executor uses `Layer.rounded`
 
 
 EXECUTORS = {
@@ -45,7 +45,7 @@ def _can_fuse(device: torch.device) -> bool:
 
 
 def _triton_works(name: str) -> bool:
-    """`auto` needs a Triton that can build. `fused` may live on cached kernels, or is refused."""
+    """`auto` needs a Triton that can compile. `fused` can use cached kernels, or else raises."""
     if name not in _TRITON_WORKS:
         problem = None
         if torch.cuda.is_available():
@@ -64,7 +64,7 @@ def _triton_works(name: str) -> bool:
 
 
 def choose_executor(name: str, device: torch.device) -> str:
-    """What `name` means on this device: `auto` becomes the fastest executor."""
+    """Resolve `auto` to the fastest executor on this device, and check `fused`."""
     if name == "fused" and not _can_fuse(device):
         raise UsageError(
             "model.executor=fused needs Triton and an NVIDIA GPU from Ampere on, and this run is "

@@ -1,4 +1,4 @@
-"""Joins the passes to autograd: what is saved, and the order in which they run."""
+"""The autograd function of `chunked` and `fused`: it runs the passes and saves their tensors."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dragon_exp.kernels import passes
-from dragon_exp.kernels import rounding as lowbit
+from dragon_exp.kernels import passes, rounding
 from dragon_exp.kernels.layer import LowBit
 from dragon_exp.kernels.lowbit import passes as lowbit_passes
 
@@ -24,9 +23,9 @@ class Settings(NamedTuple):
 
 
 class ChunkedNeurons(torch.autograd.Function):
-    """Computes with the rounded matrices, and gives their unrounded gradients to the originals.
+    """Computes with the cast matrices, and gives full-precision gradients to the originals.
 
-    The branches on `levels` and `coded` are for low-bit activations alone.
+    The branches on `levels` and `coded` are only for low-bit activations.
     """
 
     @staticmethod
@@ -44,7 +43,7 @@ class ChunkedNeurons(torch.autograd.Function):
         encoder, encoder_v, decoder, rotation, tokens, units = constants
         length, width, p, fused, sum_over_head, quantized = settings
         levels, coded, largest = quantized or _UNQUANTIZED
-        inputs = lowbit.rounded(v, levels).to(encoder.dtype) if levels else None
+        inputs = rounding.rounded(v, levels).to(encoder.dtype) if levels else None
         a, last, values, x, *attention = passes.attend(
             v, encoder, rotation, log_decay, state, length, fused, inputs
         )
@@ -57,7 +56,7 @@ class ChunkedNeurons(torch.autograd.Function):
             normed, g, peak = lowbit_passes.gate_rounded(
                 a, x, encoder_v, tokens, units, p, width, levels, fused
             )
-            peak = largest(peak) * (1 - lowbit.NUDGE)
+            peak = largest(peak) * (1 - rounding.NUDGE)
             out = lowbit_passes.decode_rounded(g, peak, decoder, levels, fused)
         else:
             out, normed, g = passes.emit(a, x, encoder_v, decoder, tokens, units, p, width, fused)
@@ -92,7 +91,7 @@ class ChunkedNeurons(torch.autograd.Function):
         if sum_over_head is not None:
             d_a = sum_over_head(d_a)
         if coded:
-            del g  # q takes its room
+            del g  # frees the memory for q
             attention = lowbit_passes.attend_again(
                 x, values, rotation, log_decay, attention[0], length, fused
             )

@@ -23,7 +23,7 @@ Matrices = tuple[Tensor, Tensor, Tensor]
 class LowBit(NamedTuple):
     """How a layer's activations are quantized."""
 
-    levels: int  # each projection's input is rounded to so many steps a side; 0 leaves it alone
+    levels: int  # levels on each side of zero for each projection's input; 0 is no rounding
     coded: bool  # whether the backward pass reads the neurons from 8-bit codes
     largest: Callable[[Tensor], Tensor]  # the maximum over the ranks that split the neurons
 
@@ -43,8 +43,8 @@ class Layer(NamedTuple):
     rounded: Matrices | None = None
     in_place: bool = False  # whether the executor may overwrite the state it is given
     depth: int = 0  # how many layers come before it
-    # `dense` and `recurrent` show it x and g, both [B, H, T, n].
-    see: Callable[[Tensor, Tensor], None] | None = None
+    # `dense` and `recurrent` call this with x and g, both [B, H, T, n].
+    observe: Callable[[Tensor, Tensor], None] | None = None
     lowbit: LowBit | None = None
 
 
@@ -76,12 +76,12 @@ def residual(v: Tensor, out: Tensor) -> Tensor:
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:
-    """The dtype in which values of this one are summed."""
+    """The dtype to sum values of `dtype` in: at least fp32."""
     return torch.promote_types(dtype, torch.float32)
 
 
 def round_matrices(encoder: Tensor, encoder_v: Tensor, decoder: Tensor) -> Matrices:
-    """The matrices in the dtype that products run in, autocast's or their own, and detached."""
+    """Detached copies of the matrices in the dtype of the products: autocast's, or their own."""
     dtype, device = encoder.dtype, encoder.device.type
     if dtype != torch.float64 and torch.is_autocast_enabled(device):
         dtype = torch.get_autocast_dtype(device)
@@ -107,10 +107,10 @@ def rotation_table(
 def rotation_steps(
     start: Tensor | int, length: int, units: range, width: int, base: float, like: Tensor
 ) -> Tensor:
-    """[len(units) / 2, 2]: each pair's phase at `start`, and its step a token, for any length.
+    """[len(units) / 2, 2]: each pair's phase at `start`, and its increment per token.
 
-    They are int32 counts of 2^-32 turns, so overflow takes whole turns off a phase, exactly. The
-    step's rounding costs under 1e-9 radians a token from `start` on; the phase is found in 64 bits.
+    Both are int32 counts of 2^-32 turns, so an overflow drops only whole turns. The phase is
+    computed in 64 bits. Rounding the increment costs under 1e-9 radians per token after `start`.
     """
     first, last = -units[0] / width, -units[-2] / width
     angles = torch.logspace(

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dragon_exp.kernels import rounding as lowbit
+from dragon_exp.kernels import rounding
 from dragon_exp.kernels.layer import wide
 from dragon_exp.kernels.steps import Steps, get_steps
 from dragon_exp.kernels.torch_steps import lags, product, project
@@ -42,24 +42,24 @@ class _Ages(NamedTuple):
     chunk: Tensor  # [chunks]; the last chunk's padding takes no time
 
 
-def _places(like: Tensor) -> Tensor:
+def _positions(like: Tensor) -> Tensor:
     return torch.arange(like.shape[3], device=like.device)[:, None]
 
 
 def _ages(like: Tensor, length: int) -> _Ages:
     chunks, size = like.shape[2:4]
-    read = _places(like)
+    read = _positions(like)
     chunk = (length - size * torch.arange(chunks, device=like.device)).clamp_(0, size)
     return _Ages(read, (chunk[:, None, None] - read).clamp_(min=0), chunk)
 
 
-def _faded(x: Tensor, log_decay: Tensor | None, age: Tensor) -> Tensor:
+def _decayed(x: Tensor, log_decay: Tensor | None, age: Tensor) -> Tensor:
     if log_decay is None:
         return x
     return (x * (log_decay.view(-1, 1, 1, 1, 1) * age).exp()).to(x.dtype)
 
 
-def _chunk_fade(log_decay: Tensor | None, ages: _Ages) -> Tensor | None:
+def _chunk_decay(log_decay: Tensor | None, ages: _Ages) -> Tensor | None:
     return None if log_decay is None else (log_decay[:, None] * ages.chunk).exp()
 
 
@@ -87,12 +87,12 @@ def chunk_states(
     first: Tensor | None,
     length: int,
 ) -> tuple[Tensor, Tensor | None]:
-    """What `Steps.scan` returns. One chunk that starts from nothing has no states."""
+    """What `Steps.scan` returns. A single chunk with no initial state needs no states."""
     if first is None and q.shape[2] == 1:
         return q.new_empty(0), None
     ages = _ages(q, length)
-    written = _faded(values, log_decay, ages.write)
-    return steps.scan(q, written, _chunk_fade(log_decay, ages), first, False)
+    written = _decayed(values, log_decay, ages.write)
+    return steps.scan(q, written, _chunk_decay(log_decay, ages), first, False)
 
 
 @operator
@@ -115,12 +115,12 @@ def attend(
     inputs = values if rounded_v is None else _for_each_head(rounded_v, encoder)
     x, q = steps.encode(inputs, encoder, rotation)
     if rounded_v is not None:
-        steps.prune(x, None, *lowbit.noise_floors(inputs, encoder))
+        steps.prune(x, None, *rounding.noise_floors(inputs, encoder))
     scores = steps.scores(q, log_decay)
     a = product(scores, values)
     states, last = chunk_states(steps, q, values, log_decay, state, length)
     if states.numel():
-        a += _faded(product(q, states), log_decay, _places(q))
+        a += _decayed(product(q, states), log_decay, _positions(q))
     return [a, v.new_empty(0) if last is None else last, values, x, q, scores, states]
 
 
@@ -213,17 +213,17 @@ def attend_backward(
     values, x, q, scores, states = saved
     d_values = scores.mT @ d_a
     d_first, through_states = None, []
-    # A term that was faded by γ^age adds age · term · its gradient to log γ's gradient.
+    # A term that was decayed by γ^age adds age · term · its gradient to log γ's gradient.
     aged = []
     if want_decay:
         aged.append(product(scores * lags(q.shape[3], q.device), values) * d_a)
     if states.numel():
         ages = _ages(q, length)
-        fade, d_reads = _chunk_fade(log_decay, ages), _faded(d_a, log_decay, ages.read)
+        fade, d_reads = _chunk_decay(log_decay, ages), _decayed(d_a, log_decay, ages.read)
         d_states, d_first = steps.scan(q, d_reads, fade, d_last, True)
-        d_written = _faded(product(q, d_states), log_decay, ages.write)
+        d_written = _decayed(product(q, d_states), log_decay, ages.write)
         d_values += d_written
-        through_states = [(d_reads, states), (_faded(values, log_decay, ages.write), d_states)]
+        through_states = [(d_reads, states), (_decayed(values, log_decay, ages.write), d_states)]
         if want_decay and fade is not None:
             carried = (states * d_states).sum((1, 3, 4), dtype=fade.dtype)
             aged.append(product(q, states) * d_reads * ages.read)

@@ -16,7 +16,7 @@ from dragon_exp.kernels.lowbit import reference as lowbit_reference
 def neurons(
     attend: Attention, v: Tensor, layer: Layer, state: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
-    """The layer around a form of its attention."""
+    """The neurons' part of the layer, with `attend` as its attention."""
     if layer.lowbit is not None:
         return lowbit_reference.neurons(attend, v, layer, state)
     v = v[:, None]
@@ -25,8 +25,8 @@ def neurons(
     if layer.sum_over_head is not None:
         a = layer.sum_over_head(a)
     g = x * torch.relu(norm(a) @ layer.encoder_v)
-    if layer.see is not None:
-        layer.see(x, g)
+    if layer.observe is not None:
+        layer.observe(x, g)
     if layer.dropout is not None:
         p, tokens, units = layer.dropout
         g = g * keep_mask(p, tokens[:, None, :, None], units[:, None, :]) / (1 - p)
@@ -64,10 +64,10 @@ def recurrent_attention(
     return torch.cat(reads, dim=-2), None if state is None else rho
 
 
-def _in_range(
+def _without_fp16(
     attend: Attention, q: Tensor, v: Tensor, log_decay: Tensor | None, state: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
-    """`attend`, in fp32 where autocast would use fp16: a is a long sum, and passes fp16's range."""
+    """Run `attend` in fp32 where autocast would use fp16, whose range the sum `a` exceeds."""
     if q.dtype != torch.float16 or not torch.is_autocast_enabled(q.device.type):
         return attend(q, v, log_decay, state)
     with torch.autocast(q.device.type, enabled=False):
@@ -75,8 +75,8 @@ def _in_range(
 
 
 def dense(v: Tensor, layer: Layer, state: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
-    return neurons(partial(_in_range, dense_attention), v, layer, state)
+    return neurons(partial(_without_fp16, dense_attention), v, layer, state)
 
 
 def recurrent(v: Tensor, layer: Layer, state: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
-    return neurons(partial(_in_range, recurrent_attention), v, layer, state)
+    return neurons(partial(_without_fp16, recurrent_attention), v, layer, state)

@@ -1,21 +1,16 @@
-"""`layer.residual` as one Triton kernel each way."""
+"""`layer.residual` for the `fused` executor: one Triton kernel forward, and one backward."""
 
 from typing import Any
 
-import torch
 from torch import Tensor
+from torch.library import custom_op
 
-from dragon_exp.kernels.triton import steps as triton_steps
+from dragon_exp.kernels.triton import steps
 
-
-@torch.library.custom_op("dragon_exp::residual", mutates_args=())
-def residual(v: Tensor, out: Tensor) -> Tensor:
-    return triton_steps.residual(v, out)
-
-
-@torch.library.custom_op("dragon_exp::residual_backward", mutates_args=())
-def residual_backward(d_after: Tensor, v: Tensor, out: Tensor) -> list[Tensor]:
-    return triton_steps.residual_backward(d_after, v, out)
+residual = custom_op("dragon_exp::residual", steps.residual, mutates_args=())
+residual_backward = custom_op(
+    "dragon_exp::residual_backward", steps.residual_backward, mutates_args=()
+)
 
 
 def _save(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:

@@ -1,8 +1,8 @@
 """The arithmetic of low-bit activations, which every executor shares.
 
-With quantized weights and inputs, products are whole multiples of one step. They land exactly on
-zero, or on a rounding boundary, far too often to let float error pick the side: that would tie the
-gradient to the order of a sum, and so to the layout. NOISE and NUDGE settle those ties.
+With quantized weights and inputs, products are whole multiples of one step, so they often land
+exactly on zero or on a rounding boundary. If float error picked the side, the gradient would depend
+on the order of a sum, and so on the layout. NOISE and NUDGE break those ties.
 """
 
 import torch
@@ -12,7 +12,7 @@ from dragon_exp.kernels.layer import wide
 
 LEVELS = {"int8": 127, "int4": 7}  # codes on each side of zero
 CODES = 255  # positive codes of a saved neuron
-NOISE = 2.0**-15  # of peak input × peak weight: half the step of int8 × int8
+NOISE = 2.0**-15  # as a fraction of peak input × peak weight: half a step of int8 × int8
 NUDGE = 2.0**-18
 
 
@@ -27,13 +27,13 @@ def row_peaks(x: Tensor) -> Tensor:
 
 
 def rounded(x: Tensor, levels: int, peak: Tensor | None = None) -> Tensor:
-    """x on the grid whose last step is `peak`, by default each row's own."""
+    """Round x to `levels` steps on each side of zero, up to `peak` (default: each row's)."""
     step = _nonzero((row_peaks(x) if peak is None else peak) / levels)
     return (x.detach() / step).round_().clamp_(-levels, levels).mul_(step)
 
 
 def noise_floors(inputs: Tensor, matrices: Tensor) -> tuple[Tensor, Tensor]:
-    """For rows [..., 1] and for neurons [H, n]: under their product, inputs · matrices is zero."""
+    """Factors for rows [..., 1] and neurons [H, n]. A result under their product counts as 0."""
     columns = torch.linalg.vector_norm(matrices.detach(), torch.inf, dim=1)
     return NOISE * row_peaks(inputs), columns.to(wide(columns.dtype))
 

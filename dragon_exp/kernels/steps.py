@@ -1,4 +1,4 @@
-"""The work of `passes` that gains from fusion, as `chunked` and `fused` each provide it."""
+"""The operations that `chunked` does in PyTorch, and `fused` in Triton kernels."""
 
 from typing import Protocol
 
@@ -72,24 +72,24 @@ class Steps(Protocol):
     def token(self, v: Tensor, layer: Layer, before: Tensor, after: Tensor) -> Tensor:
         """The layer for one token a row, v [B, D]. ρ goes to `after`, which may be `before`."""
 
-    # The rest are for low-bit activations. A peak or a step is wide, [..., 1], and one for a row.
+    # The rest are for low-bit activations. Peaks and steps are [..., 1], in fp32 or wider.
 
     def prune(self, fired: Tensor, factor: Tensor | None, rows: Tensor, columns: Tensor) -> None:
-        """Zero what is under `factor` times the product of `lowbit.noise_floors`."""
+        """In place, zero the values under `factor` × the product of `rounding.noise_floors`."""
 
     def round_rows(self, g: Tensor, peak: Tensor, levels: int) -> Tensor:
-        """`lowbit.rounded`, with one peak for a token's heads."""
+        """`rounding.rounded`, with one peak for a token's heads."""
 
     def peaks(self, x: Tensor, g: Tensor) -> Tensor:
         """The rows' peaks of x and of y = g / x, stacked."""
 
     def pack(self, x: Tensor, g: Tensor, steps: Tensor) -> tuple[Tensor, Tensor]:
-        """`lowbit.to_codes` of x and of y."""
+        """`rounding.to_codes` of x and of y."""
 
     def unpack(
         self, x_codes: Tensor, y_codes: Tensor, steps: Tensor, dtype: torch.dtype
     ) -> tuple[Tensor, Tensor]:
-        """x and g, from `lowbit.from_codes`."""
+        """x and g, from `rounding.from_codes`."""
 
     def rotate(self, x: Tensor, rotation: Tensor) -> Tensor:
         """q = rope(x)."""

@@ -7,7 +7,7 @@ Activations are [H, B, chunks, C, ·].
 import torch
 from torch import Tensor
 
-from dragon_exp.kernels import rounding as lowbit
+from dragon_exp.kernels import rounding
 from dragon_exp.kernels.dropout import keep_mask
 from dragon_exp.kernels.layer import NORM_EPS, Layer, norm, rope, wide
 
@@ -52,7 +52,7 @@ def _causal_(scores: Tensor, log_decay: Tensor | None) -> Tensor:
 
 
 def _where_positive_(gradient: Tensor, x: Tensor) -> Tensor:
-    """relu's backward. It selects, so a NaN where x is 0 goes too."""
+    """relu's backward, in place. It selects, so it also clears a NaN where x is 0."""
     return torch.ops.aten.threshold_backward.grad_input(gradient, x, 0, grad_input=gradient)
 
 
@@ -148,13 +148,13 @@ def token(v: Tensor, layer: Layer, before: Tensor, after: Tensor) -> Tensor:
 
 
 def prune(fired: Tensor, factor: Tensor | None, rows: Tensor, columns: Tensor) -> None:
-    for head, part in enumerate(fired):  # the wide scratch stays small
+    for head, part in enumerate(fired):  # keeps the fp32 scratch small
         floor = rows[head] * columns[head]
         part.masked_fill_(part < (floor if factor is None else floor.mul_(factor[head])), 0)
 
 
 def round_rows(g: Tensor, peak: Tensor, levels: int) -> Tensor:
-    return lowbit.rounded(g, levels, peak).to(g.dtype)
+    return rounding.rounded(g, levels, peak).to(g.dtype)
 
 
 def _factor(g: Tensor, x: Tensor) -> Tensor:
@@ -170,8 +170,8 @@ def peaks(x: Tensor, g: Tensor) -> Tensor:
 def pack(x: Tensor, g: Tensor, steps: Tensor) -> tuple[Tensor, Tensor]:
     x_codes, y_codes = (x.new_empty(x.shape, dtype=torch.uint8) for _ in range(2))
     for head, (x_step, y_step) in enumerate(steps.unbind(1)):
-        x_codes[head] = lowbit.to_codes(x[head], x_step)
-        y_codes[head] = lowbit.to_codes(_factor(g[head], x[head]), y_step)
+        x_codes[head] = rounding.to_codes(x[head], x_step)
+        y_codes[head] = rounding.to_codes(_factor(g[head], x[head]), y_step)
     return x_codes, y_codes
 
 
@@ -180,8 +180,8 @@ def unpack(
 ) -> tuple[Tensor, Tensor]:
     x, g = (x_codes.new_empty(x_codes.shape, dtype=dtype) for _ in range(2))
     for head, (x_step, y_step) in enumerate(steps.unbind(1)):
-        x[head] = lowbit.from_codes(x_codes[head], x_step)
-        g[head] = lowbit.from_codes(y_codes[head], y_step).mul_(x[head])
+        x[head] = rounding.from_codes(x_codes[head], x_step)
+        g[head] = rounding.from_codes(y_codes[head], y_step).mul_(x[head])
     return x, g
 
 

@@ -13,7 +13,7 @@ INIT_STD = 0.02
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Eval mode, after which each submodule has the mode that it had."""
+    """Put the model in eval mode, and restore each submodule's own mode on exit."""
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:

@@ -53,17 +53,17 @@ def construct(config: ModelConfig, vocab_size: int | None, seed: int = 0) -> nn.
 
 
 def meta_model(config: ModelConfig, vocab_size: int | None, seed: int = 0) -> nn.Module:
-    """The model for its names and shapes. One that offers `initial_value` allocates nothing."""
+    """The model, for its names and shapes. It is on meta if it offers `initial_value`."""
     model = _on_meta(config, vocab_size, seed)
     return construct(config, vocab_size, seed) if model is None else model
 
 
 def _on_meta(config: ModelConfig, vocab_size: int | None, seed: int) -> nn.Module | None:
-    """None for a user's class without `initial_value`, or whose constructor reads a tensor."""
+    """The model on meta; None if a user's class lacks `initial_value` or cannot be built there."""
     if not isinstance(config, Custom):
         with torch.device("meta"):
             return construct(config, vocab_size, seed)
-    with suppress(ImportError, ValueError, RuntimeError):  # on the CPU a true error comes again
+    with suppress(ImportError, ValueError, RuntimeError):  # a real error is raised again on the CPU
         if hasattr(hydra.utils.get_object(config._target_), "initial_value"):
             with torch.device("meta"):
                 return construct(config, vocab_size, seed)
@@ -89,7 +89,8 @@ def start_model(
 ) -> tuple[nn.Module, Values | None]:
     """A run's model, new or with the `stored` weights.
 
-    If it can be, it is left on meta, with a function that gives its parameters one at a time.
+    If possible the model stays on meta, and comes with a function that gives each parameter's
+    values. Otherwise it is on the CPU, and that function is None.
     """
     model = _on_meta(config, vocab_size, seed)
     if model is None or not isinstance(model, Initialized) or _has_other_meta_tensors(model):
@@ -109,20 +110,20 @@ def start_model(
 
 
 def _initial_values(config: ModelConfig, vocab_size: int | None, seed: int) -> Values:
-    uncut = meta_model(config, vocab_size, seed)  # a layout changes the shapes of the run's own
+    unsplit = meta_model(config, vocab_size, seed)  # a layout splits the run's own model
     whole = cache(partial(build_model, config, vocab_size, seed))
 
     def values(name: str) -> Tensor:
-        value = _initial_value(cast(Initialized, uncut), seed, name).detach()
-        if value.is_meta:  # it was made from what the constructor put there
+        value = _initial_value(cast(Initialized, unsplit), seed, name).detach()
+        if value.is_meta:  # `initial_value` derived it from the constructor's values
             return whole().get_parameter(name).detach()
-        return value.expand(uncut.get_parameter(name).shape)
+        return value.expand(unsplit.get_parameter(name).shape)
 
     return values
 
 
 def _has_other_meta_tensors(model: nn.Module) -> bool:
-    """Whether the constructor made tensors that `initial_value` does not give again."""
+    """Whether the model has meta tensors other than parameters, which nothing would fill."""
     others = tree_leaves([vars(module) for module in model.modules()])
     return any(
         isinstance(x, Tensor) and not isinstance(x, nn.Parameter) and x.is_meta for x in others

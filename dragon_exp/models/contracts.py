@@ -40,29 +40,30 @@ class Hidden(Protocol):
 
 
 class Stage(NamedTuple):
-    """A link in a model's chain. `run` takes the previous link's output and the row keys."""
+    """One step of a model's forward pass. `run` takes the previous output and the row keys."""
 
     run: Callable[[Tensor, Tensor | None], Tensor]
-    parameters: Sequence[str]  # the names of those it reads; stages may share them
+    parameters: Sequence[str]  # names of the parameters that it reads; stages may share them
 
 
 @runtime_checkable
 class Staged(Protocol):
-    """Pipelines and recomputation."""
+    """A model split into stages, which pipelines and recomputation need."""
 
     def stages(self) -> Sequence[Stage]:
-        """The input stage, one for each layer, the output stage. In a row they are `forward`."""
+        """The input stage, one per layer, and the output stage. In order, they are `forward`."""
 
 
 @runtime_checkable
 class Summarizing(Staged, Protocol):
-    """Stages whose output starts with summaries, which a pipeline then sends to a rank only once.
+    """Stages whose output starts with summaries, which a pipeline sends to a rank only once.
 
-    They lie along axis 0. Each later stage but the last hands them on, in place and unchanged.
+    The summaries lie along axis 0. Each later stage but the last passes them on unchanged, at the
+    same indices.
     """
 
     def summaries_after(self, stage: int) -> int:
-        """How many there are in the output of `stages()[stage]`."""
+        """The number of summaries in the output of `stages()[stage]`."""
 
 
 class State(NamedTuple):
@@ -74,7 +75,7 @@ class State(NamedTuple):
 
 @runtime_checkable
 class Stateful(Protocol):
-    """State in and out, of a fixed size: streaming, and generation in constant time a token."""
+    """A fixed-size recurrent state, for streaming and for generation in constant time per token."""
 
     def initial_state(self, rows: int) -> State:
         """The state before any token."""
@@ -108,7 +109,7 @@ def _same(x: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Share:
-    """The neurons that a rank holds, and the hooks that join its work to the other ranks'."""
+    """The neurons that a rank holds, and the hooks that communicate with the other ranks."""
 
     heads: range
     neurons: range  # within each of those heads
@@ -141,4 +142,4 @@ class Tunable(Protocol):
     """A built-in model that takes a run's execution settings."""
 
     def prepare_for_run(self, lean: bool, device: torch.device) -> None:
-        """Called once, before the model is spread over ranks or its step is captured."""
+        """Called once, before the model is distributed or its step is captured."""

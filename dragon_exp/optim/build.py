@@ -19,7 +19,7 @@ from dragon_exp.optim.optimizers import SGD, AdamW, Muon, Shards
 
 
 def muon_matrices(config: OptimizerConfig, model: nn.Module) -> list[str]:
-    """The parameters that take Muon. Ask before a layout cuts the model."""
+    """The names of the parameters that Muon updates. Call this before the model is split."""
     if not isinstance(config, MuonConfig):
         return []
     parameters = dict(model.named_parameters())
@@ -45,7 +45,7 @@ def build_optimizer(
     matrices: list[str],
     shards: Shards | None = None,
 ) -> Optimizer:
-    """An optimizer over those of `parameters` that ever train. Each group knows its `name`."""
+    """An optimizer over the parameters that ever train. Each parameter group has a `name`."""
     found: dict[tuple[str | None, bool], dict[str, Any]] = {}
     for name, parameter in parameters.items():
         if name in groups.owners and not groups.config_of(name).always_frozen:

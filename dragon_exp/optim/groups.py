@@ -11,7 +11,7 @@ from dragon_exp.errors import UsageError, suggest
 
 
 def select(pattern: str, names: Sequence[str], key: str) -> list[str]:
-    """The names that a glob, a module's name or `re:` and a regular expression matches."""
+    """The names that `pattern` matches: a glob, a module's name, or `re:` and a regex."""
     if pattern.startswith("re:"):
         found = [name for name in names if re.search(pattern.removeprefix("re:"), name)]
     else:

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from dragon_exp.optim.lists import by_kind, pieces, spread
+from dragon_exp.optim.lists import by_device_and_dtype, chunks, flat_chunks
 
 Group = dict[str, Any]
 
 
 class Shards(Protocol):
-    """How a layout spreads a parameter, and tensors shaped like it, over the ranks."""
+    """How a layout splits a parameter, and tensors shaped like it, over the ranks."""
 
     def whole(self, name: str, tensor: Tensor) -> Tensor:
         """The whole tensor, from every rank's part of it."""
@@ -37,7 +37,7 @@ class BuiltinOptimizer(torch.optim.Optimizer):
         with torch.enable_grad():
             loss = closure() if closure else None
         for group in self.param_groups:
-            for parameters in by_kind(p for p in group["params"] if p.grad is not None):
+            for parameters in by_device_and_dtype(p for p in group["params"] if p.grad is not None):
                 self.update(_on_device(group, parameters[0].device), parameters)
         return loss
 
@@ -54,7 +54,7 @@ class BuiltinOptimizer(torch.optim.Optimizer):
 
 
 def _on_device(group: Group, device: torch.device) -> Group:
-    """On CUDA the settings are always tensors, so that a captured step rounds as a plain one."""
+    """On CUDA, make `lr` and `weight_decay` tensors, so that eager and captured steps agree."""
     if device.type != "cuda" or isinstance(group["lr"], Tensor):
         return group
     return group | {
@@ -68,7 +68,7 @@ def _weights_and_gradients(parameters: list[Tensor]) -> tuple[list[Tensor], list
 
 def _decay(weights: list[Tensor], group: Group) -> None:
     if isinstance(group["weight_decay"], Tensor) or group["weight_decay"]:
-        torch._foreach_mul_(spread(weights), 1 - group["lr"] * group["weight_decay"])
+        torch._foreach_mul_(flat_chunks(weights), 1 - group["lr"] * group["weight_decay"])
 
 
 class AdamW(BuiltinOptimizer):
@@ -96,12 +96,12 @@ class AdamW(BuiltinOptimizer):
         steps = self.buffers(parameters, "step")
         torch._foreach_add_(steps, 1)
         torch._fused_adamw_(
-            spread(weights),
-            spread(gradients),
-            spread(self.buffers(parameters, "exp_avg")),
-            spread(self.buffers(parameters, "exp_avg_sq")),
+            flat_chunks(weights),
+            flat_chunks(gradients),
+            flat_chunks(self.buffers(parameters, "exp_avg")),
+            flat_chunks(self.buffers(parameters, "exp_avg_sq")),
             [],
-            [step for step, parts in zip(steps, pieces(weights), strict=True) for _ in parts],
+            [step for step, parts in zip(steps, chunks(weights), strict=True) for _ in parts],
             amsgrad=False,
             beta1=group["betas"][0],
             beta2=group["betas"][1],
@@ -167,7 +167,7 @@ class Muon(AdamW):
             local(p).sub_(local(change) * group["lr"])
 
     def _change(self, direction: Tensor) -> Tensor:
-        """The update for a rate of 1. A stack [H, D, n] is H matrices, or one of H·n columns."""
+        """The update at lr 1. [H, D, n] is H matrices if `per_head`, or else one of H·n columns."""
         joined = direction.ndim > 2 and not self.per_head
         matrices = direction.movedim(-2, 0).flatten(1) if joined else direction
         rows, columns = matrices.shape[-2:]

@@ -3,39 +3,39 @@
 import math
 
 from dragon_exp.config.schema import OptimizerConfig, ScheduleConfig
-from dragon_exp.optim import config as kinds
+from dragon_exp.optim import config
 
 
 def lr_factor(schedule: ScheduleConfig, step: int) -> float:
-    """The share of the peak rate for the update that follows `step` completed ones."""
+    """The fraction of the peak learning rate for the update after `step` completed ones."""
     assert schedule.total_steps is not None
     s, total, warmup = step + 1, schedule.total_steps, schedule.warmup_steps
     if warmup is None:
         warmup = min(math.ceil(total / 20), 375)
-    if isinstance(schedule, kinds.NoamConfig):
+    if isinstance(schedule, config.NoamConfig):
         assert schedule.model_size is not None
         return float(schedule.model_size**-0.5 * min(s**-0.5, s * warmup**-1.5))
     if s <= warmup:
         return s / warmup
     since_warmup = s - warmup - 1
     match schedule:
-        case kinds.CosineConfig(final_scale=final):
+        case config.CosineConfig(final_scale=final):
             return _between(1, final, (1 - math.cos(math.pi * _progress(s, warmup, total))) / 2)
-        case kinds.LinearConfig(final_scale=final):
+        case config.LinearConfig(final_scale=final):
             return _between(1, final, _progress(s, warmup, total))
-        case kinds.ExponentialConfig(gamma=gamma):
+        case config.ExponentialConfig(gamma=gamma):
             return gamma**since_warmup
-        case kinds.StepConfig(gamma=gamma, step_size=size):
+        case config.StepConfig(gamma=gamma, step_size=size):
             return gamma ** (since_warmup // size)
-        case kinds.WsdConfig(final_scale=final, decay_fraction=fraction):
+        case config.WsdConfig(final_scale=final, decay_fraction=fraction):
             return _between(1, final, _progress(s, total - fraction * (total - warmup), total))
-        case kinds.BitNetScheduleConfig():
+        case config.BitNetScheduleConfig():
             return _between(1, 2 / 3, _progress(s, max(warmup, total / 2), total))
     return 1.0
 
 
 def weight_decay(optimizer: OptimizerConfig, total_steps: int, step: int) -> float:
-    """Constant for half of the schedule, then a line to `weight_decay_final`."""
+    """Constant for the first half of the schedule, then linear to `weight_decay_final`."""
     if optimizer.weight_decay_final is None:
         return optimizer.weight_decay
     progress = _progress(step + 1, total_steps / 2, total_steps)

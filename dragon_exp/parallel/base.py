@@ -1,4 +1,4 @@
-"""The Lightning strategy for one process, which each parallel layout overrides in part."""
+"""The one-process Lightning strategy, which is also the base class of every parallel layout."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -32,7 +32,7 @@ T = TypeVar("T")
 
 
 class Strategy(ParallelStrategy):
-    """Takes a model on the CPU or on meta, and keeps this rank's part under the same names."""
+    """Takes a model on the CPU or on meta, and keeps this rank's part of each parameter."""
 
     gradient_divisor = 1
     optimizer: torch.optim.Optimizer
@@ -45,7 +45,7 @@ class Strategy(ParallelStrategy):
         self.data_rank, self.tensor_rank, self.stage = layout.coordinates(ranks.rank)
         self.rng_stream = (self.data_rank, self.stage)
         self.offloaded = offloaded(config)
-        # Ranks that work on the same rows must report them once.
+        # Of the ranks that work on the same rows, only one reports their loss.
         self.reports = self.tensor_rank == 0 and self.stage == layout.stages - 1
 
     @classmethod
@@ -57,20 +57,20 @@ class Strategy(ParallelStrategy):
             )
 
     def prepare(self, objective: Objective, groups: Groups, values: Values | None = None) -> None:
-        """Spread the model and build its optimizer. `values` are for a model on meta.
+        """Distribute the model and build its optimizer. `values` fills a model on meta.
 
-        Whatever will ever train is trainable here, since wrappers ignore a parameter for good if
-        it is frozen when they first see it.
+        Every parameter that will ever train must be trainable here: DDP and FSDP ignore one for
+        good if it is frozen when they wrap the model.
         """
         model = objective.model
         self.objective, self.groups = objective, groups
         self.runner: nn.Module = objective
         self.matrices = muon_matrices(self.config.optimizer, model)
         self.shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
-        first = {id(parameter): name for name, parameter in model.named_parameters()}
-        self._names, self._values = first, values
+        names = {id(parameter): name for name, parameter in model.named_parameters()}
+        self._names, self._values = names, values
         tied = model.named_parameters(remove_duplicate=False)
-        self.aliases = {name: first[id(p)] for name, p in tied if name != first[id(p)]}
+        self.aliases = {name: names[id(p)] for name, p in tied if name != names[id(p)]}
         for name in groups.owners:
             model.get_parameter(name).requires_grad_(not groups.config_of(name).always_frozen)
         self.parameters = self.distribute(model)
@@ -88,7 +88,7 @@ class Strategy(ParallelStrategy):
         return dict(model.to(self.root_device).named_parameters())
 
     def fill(self, parameters: Iterable[nn.Parameter]) -> None:
-        """Give those that are on meta their values, on the device, reading one whole at a time."""
+        """Materialize the parameters that are on meta, reading one whole tensor at a time."""
         for parameter in parameters:
             if not parameter.is_meta:
                 continue
@@ -99,7 +99,7 @@ class Strategy(ParallelStrategy):
                 data.copy_(self.unsharded_part(name, self._values(name)))
             filled = nn.Parameter(data, parameter.requires_grad)
             vars(filled).update(vars(parameter))
-            torch.utils.swap_tensors(parameter, filled)  # in place, so that ties hold
+            torch.utils.swap_tensors(parameter, filled)  # in place, so tied weights stay tied
 
     def make_optimizer(self) -> torch.optim.Optimizer:
         return build_optimizer(self.config, self.parameters, self.groups, self.matrices, self)
@@ -114,7 +114,7 @@ class Strategy(ParallelStrategy):
         parts = []
         for index, batch in enumerate(batches):
             with self.pass_context(last=index == len(batches) - 1):
-                with self.saving():
+                with self.activation_context():
                     sums = Sums(*self.runner(*batch))
                 self.run_backward(sums.loss if scale == 1 else sums.loss * scale)
             parts.append(sums._replace(loss=sums.loss.detach()))
@@ -123,8 +123,8 @@ class Strategy(ParallelStrategy):
     def pass_context(self, last: bool) -> AbstractContextManager[Any]:
         return nullcontext()
 
-    def saving(self) -> AbstractContextManager[Any]:
-        """For a forward pass: where the tensors that it saves are kept."""
+    def activation_context(self) -> AbstractContextManager[Any]:
+        """The context of a forward pass, which decides where its saved tensors are kept."""
         on_host = "activations" in self.offloaded
         return activations_on_host(self.root_device) if on_host else nullcontext()
 
@@ -147,7 +147,7 @@ class Strategy(ParallelStrategy):
         self.optimizer.zero_grad()
 
     def close(self) -> None:
-        """Give up the weights and the optimizer's state, to which a library may still refer."""
+        """Free the weights and the optimizer's state, even if a library still refers to them."""
         self.optimizer.state.clear()
         for parameter in self.parameters.values():
             if type(parameter) is nn.Parameter:
@@ -158,11 +158,11 @@ class Strategy(ParallelStrategy):
         return sums if self.reports else None
 
     def infer(self, data: Any, keys: Tensor | None = None) -> Any:
-        """A pass that no backward pass follows."""
+        """A forward pass with no backward pass."""
         return self.runner(data, keys)
 
     def release(self) -> None:
-        """Drop whatever passes with no backward pass have left gathered."""
+        """Free the weights that `infer` has left gathered."""
 
     def on_validation_end(self) -> None:
         self.release()
@@ -188,7 +188,7 @@ class Strategy(ParallelStrategy):
         return values
 
     def watch_replay(self) -> None:
-        """NCCL's watchdog cannot see inside a graph, but it sees a collective that follows one."""
+        """Follow a replay with a collective, since NCCL's watchdog cannot see inside a graph."""
         if self.layout.backend == "nccl":
             self.sum_over_world(torch.zeros(1, device=self.root_device))
 
@@ -199,17 +199,17 @@ class Strategy(ParallelStrategy):
                 totals[name] = totals.get(name, 0.0) + value
         return totals
 
-    # Parts and wholes. `whole` is collective among the ranks that hold the parameter.
+    # Gathering and splitting tensors. Every rank that holds the parameter must call `whole`.
 
     def whole(self, name: str, tensor: Tensor) -> Tensor:
         return tensor
 
     def part(self, name: str, whole: Tensor) -> Tensor:
-        """On the optimizer's device, wherever `whole` is."""
+        """This rank's part of a whole tensor, on the optimizer's device."""
         return self.unsharded_part(name, whole).to(self.root_device)
 
     def unsharded_part(self, name: str, whole: Tensor) -> Tensor:
-        """What this rank's passes compute with."""
+        """The part that this rank's passes compute with, before FSDP or ZeRO shards it."""
         return whole
 
     def optimized(self, name: str) -> Tensor:
@@ -220,7 +220,7 @@ class Strategy(ParallelStrategy):
         return self.whole(name, self.parameters[name].detach())
 
     def writer(self, name: str) -> int:
-        """The rank that answers for a tensor when the model is put together."""
+        """The rank that contributes this tensor to a checkpoint."""
         return 0
 
     def whole_weights(self) -> Iterator[tuple[str, Tensor]]:
@@ -251,12 +251,12 @@ class Strategy(ParallelStrategy):
         """`Ranks` has chosen the device and joined the others."""
 
     def model_to_device(self) -> None:
-        """`prepare` has."""
+        """`prepare` has already moved the model."""
 
     def teardown(self) -> None:
-        """The model stays on its devices, for the callbacks that end a run.
+        """Drop the captured step: NCCL cannot shut down while a graph holds its collectives.
 
-        The captured step goes, since NCCL cannot shut down while a graph holds its collectives.
+        The model stays on its devices, for the callbacks that end a run.
         """
         if program := getattr(self.lightning_module, "program", None):
             program.drop_graph()

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dragon_exp.errors import RunError
-from dragon_exp.optim.lists import by_kind
+from dragon_exp.optim.lists import by_device_and_dtype
 from dragon_exp.parallel.config import DdpConfig
 
 
@@ -31,7 +31,7 @@ class GradientBuckets:
 
     @contextmanager
     def summing(self) -> Iterator[None]:
-        """Wrap a step's last pass. Afterwards each gradient is the sum over the group."""
+        """The context of a step's last pass. On exit, each gradient is summed over the group."""
         self._seen, self._bucket, self._pending = set(), [], []
         with ExitStack() as hooks:
             for parameter in (p for p in self.parameters if p.requires_grad):
@@ -60,7 +60,7 @@ class GradientBuckets:
 
     def _send(self) -> None:
         bucket, self._bucket = self._bucket, []
-        for parameters in by_kind(bucket):
+        for parameters in by_device_and_dtype(bucket):
             gradients = [cast(Tensor, p.grad) for p in parameters]
             flat = torch.cat([gradient.reshape(-1) for gradient in gradients])
             work = dist.all_reduce(flat, group=self.group, async_op=True)

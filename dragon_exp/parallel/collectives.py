@@ -1,4 +1,4 @@
-"""Collectives that autograd can see through, for tensor parallelism."""
+"""Collectives with custom backward passes, for tensor parallelism."""
 
 from collections.abc import Callable
 from typing import Any
@@ -27,33 +27,28 @@ def paired(forward: Operation, backward: Operation) -> Operation:
 
 
 class Collectives:
-    """Plain operations over one group. Tokens are on axis 1."""
+    """Collectives over one group, without autograd. Tokens are on axis 1."""
 
     def __init__(self, group: Any) -> None:
         self.group, self.size, self.rank = group, group.size(), group.rank()
 
-    def same(self, x: Tensor) -> Tensor:
+    def identity(self, x: Tensor) -> Tensor:
         return x.view_as(x)
 
-    def sum(self, x: Tensor) -> Tensor:
+    def all_reduce(self, x: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
         x = x.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(x, group=self.group)
-        return x
-
-    def largest(self, x: Tensor) -> Tensor:
-        x = x.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(x, dist.ReduceOp.MAX, group=self.group)
+        dist.all_reduce(x, op, group=self.group)
         return x
 
     def slice(self, x: Tensor, axis: int = 1) -> Tensor:
         return x.chunk(self.size, axis)[self.rank].clone(memory_format=torch.contiguous_format)
 
-    def join(self, x: Tensor, axis: int = 1) -> Tensor:
+    def all_gather(self, x: Tensor, axis: int = 1) -> Tensor:
         parts = [x.new_empty(x.shape) for _ in range(self.size)]
         dist.all_gather(parts, x.contiguous(), group=self.group)
         return torch.cat(parts, axis)
 
-    def sum_and_slice(self, x: Tensor) -> Tensor:
+    def reduce_scatter(self, x: Tensor) -> Tensor:
         parts = [part.contiguous() for part in x.chunk(self.size, 1)]
         out = torch.empty_like(parts[0])
         dist.reduce_scatter(out, parts, group=self.group)

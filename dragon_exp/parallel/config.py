@@ -122,7 +122,7 @@ class ZeroConfig(ParallelConfig):
                 )
 
     def check_cuda_on_gloo(self, world: int) -> None:
-        # It stages CUDA tensors through the host, and copies a rank's own gradient over the sum.
+        # gloo moves CUDA tensors through the host, and a rank's own gradient overwrites the sum.
         if self.zero_stage == 3 and world > 1:
             raise UsageError(
                 "DeepSpeed's ZeRO 3 sums CUDA gradients wrongly on gloo. Use "
@@ -256,8 +256,8 @@ class HybridConfig(TensorConfig, FsdpConfig, DdpConfig):
         return pkgutil.resolve_name(f"dragon_exp.parallel.tensor.{kind}")
 
     @property
-    def _across(self) -> ParallelConfig:
-        """The layout that joins the tensor groups."""
+    def _data_layout(self) -> ParallelConfig:
+        """The data-parallel layout across the tensor groups."""
         return FsdpConfig() if self.data_parallel == "fsdp" else DdpConfig()
 
     @property
@@ -266,16 +266,16 @@ class HybridConfig(TensorConfig, FsdpConfig, DdpConfig):
 
     @property
     def offloadable(self) -> list[str]:
-        return self._across.offloadable
+        return self._data_layout.offloadable
 
     def tensor_ranks(self, world: int) -> int:
         return min(2, world) if self.tensor_size == "auto" else self.tensor_size
 
     def shard_ranks(self, devices: int, data: int) -> int:
-        return self._across.shard_ranks(devices, data)
+        return self._data_layout.shard_ranks(devices, data)
 
     def gathers_for_each_pass(self, model: ModelConfig) -> bool:
-        return self._across.gathers_for_each_pass(model)
+        return self._data_layout.gathers_for_each_pass(model)
 
     def check(self, config: Config) -> None:
         super().check(config)

@@ -32,7 +32,7 @@ class DdpStrategy(Strategy):
             self._buckets = GradientBuckets(parameters.values(), self.data_group(), options)
             return parameters
         self.gradient_divisor = self.layout.data
-        # DDP waits for every gradient, unless told to search each pass's graph.
+        # Without find_unused_parameters, DDP waits for a gradient of every parameter.
         may_skip = isinstance(config.model, Custom) or isinstance(config.task, Custom)
         may_skip |= any(g.freezes and not g.always_frozen for g in config.groups.values())
         self.runner = self._ddp = self.wrapper(

@@ -34,7 +34,7 @@ from dragon_exp.step.gradients import MicroBatch, Sums
 
 
 class FsdpStrategy(Strategy):
-    """Also `hsdp`, whose mesh has an axis of replicas."""
+    """Runs `fsdp`, and `hsdp`, whose mesh also has an axis of replicas."""
 
     def data_mesh(self) -> DeviceMesh:
         replicas, shard = self.layout.data // self.layout.shard, self.layout.shard
@@ -64,7 +64,7 @@ class FsdpStrategy(Strategy):
             ),
         )
         for layer in _separate_layers(model):
-            self.fill(layer.parameters())  # no more than a pass gathers at once
+            self.fill(layer.parameters())  # one layer at a time, as a pass gathers them
             shard(layer, reshard_after_forward=options.reshard_after_forward)
         self.fill(model.parameters())
         self._root = shard(self.objective, reshard_after_forward=False)
@@ -72,14 +72,14 @@ class FsdpStrategy(Strategy):
 
     def pass_context(self, last: bool) -> AbstractContextManager[Any]:
         self._root.set_reshard_after_backward(last, recurse=False)
-        # Gradients that wait are added up in reduce_dtype, and bf16 would lose the small ones.
+        # Unreduced gradients accumulate in reduce_dtype, and bf16 would lose the small ones.
         if self._reduces_exactly:
             self._root.set_requires_gradient_sync(last, recurse=False)
             self._root.set_requires_all_reduce(last)  # among hsdp's replicas, for layers too
         return nullcontext()
 
     def _placement(self, parameter: nn.Parameter) -> Shard:
-        """The longest axis that divides. FSDP's own choice, the first, is only H long in Dragon."""
+        """Shard the longest axis that divides evenly. FSDP's default, axis 0, is Dragon's heads."""
         even = [axis for axis, size in enumerate(parameter.shape) if size % self.layout.shard == 0]
         return Shard(max(even, key=parameter.size, default=0))
 
@@ -108,7 +108,7 @@ class FsdpStrategy(Strategy):
         missing = -(-tensor.shape[axis] // self.layout.shard) - part.shape[axis]
         padded = F.pad(part, (0, 0) * (part.ndim - 1 - axis) + (0, missing))
         peers = Collectives(self._mesh.get_all_groups()[-1])
-        return peers.join(padded, axis).narrow(axis, 0, tensor.shape[axis])
+        return peers.all_gather(padded, axis).narrow(axis, 0, tensor.shape[axis])
 
     def part(self, name: str, whole: Tensor) -> Tensor:
         like = self.parameters[name]

@@ -1,4 +1,4 @@
-"""This process among the others, and the host-side messages between them."""
+"""A process's rank and device, and the small messages that ranks exchange on the host."""
 
 import os
 import sys
@@ -23,14 +23,14 @@ _LONG_WAIT = timedelta(days=7)
 
 @dataclass
 class Ranks:
-    """Messages travel on gloo groups of their own, so that none waits for a GPU."""
+    """Messages use separate gloo groups, so they never wait for a GPU."""
 
     device: torch.device
     rank: int = 0
     world: int = 1
     local_rank: int = 0
     control: Any = None  # None in a run with no process group
-    patient: Any = None  # for waits that parallel.timeout_minutes does not limit
+    long_wait: Any = None  # for waits that parallel.timeout_minutes does not limit
 
     @classmethod
     def alone(cls, layout: Layout) -> "Ranks":
@@ -42,7 +42,7 @@ class Ranks:
     ) -> "Ranks":
         """Join the process group, unless an earlier job in this process has."""
         device = _device(layout, local_rank)
-        if address.startswith("file:"):  # ranks of our own, on one machine
+        if address.startswith("file:"):  # we started the ranks, all on this machine
             os.environ.setdefault("GLOO_SOCKET_IFNAME", LOOPBACK)
         if dist.is_initialized() and layout.backend not in dist.get_backend_config():
             raise UsageError(
@@ -52,35 +52,32 @@ class Ranks:
         _set_timeout(minutes)
         if not dist.is_initialized():
             dist.init_process_group(layout.backend, address, rank=rank, world_size=layout.world)
-        patient = dist.new_group(backend="gloo", timeout=_LONG_WAIT)
-        return cls(device, rank, layout.world, local_rank, dist.new_group(backend="gloo"), patient)
-
-    def group(self, members: Sequence[int]) -> Any:
-        """A group of these ranks, with parallel.timeout_minutes. Every rank must ask."""
-        return dist.new_group(list(members))
+        long_wait = dist.new_group(backend="gloo", timeout=_LONG_WAIT)
+        control = dist.new_group(backend="gloo")
+        return cls(device, rank, layout.world, local_rank, control, long_wait)
 
     @cached_property
     def writers(self) -> Any:
-        """A group for the thread that writes checkpoints. Every rank must ask at the same point."""
+        """The group for the threads that write checkpoints. All ranks must call this together."""
         return None if self.control is None else dist.new_group(backend="gloo", timeout=_LONG_WAIT)
 
     def mesh(self, **sizes: int) -> DeviceMesh:
-        """All ranks on named axes, the last of them the fastest. Every rank must ask."""
+        """A device mesh of all ranks; the last axis varies fastest. All ranks must call this."""
         shape, names = tuple(sizes.values()), tuple(sizes)
         return init_device_mesh(self.device.type, shape, mesh_dim_names=names)
 
     def wait_for_all(self) -> None:
-        """Call it after work that may take one rank longer than the timeout, such as a save."""
+        """A barrier for after work that may outlast the timeout on one rank, such as a save."""
         if self.world > 1:
-            dist.all_reduce(torch.zeros(1), group=self.patient)
+            dist.all_reduce(torch.zeros(1), group=self.long_wait)
 
     def all_max(self, values: Sequence[int]) -> list[int]:
         """Each value's maximum over the ranks."""
         if self.world == 1:
             return list(values)
-        votes = torch.tensor(values)
-        dist.all_reduce(votes, dist.ReduceOp.MAX, self.control)
-        return votes.tolist()
+        maxima = torch.tensor(values)
+        dist.all_reduce(maxima, dist.ReduceOp.MAX, self.control)
+        return maxima.tolist()
 
     def all_gather(self, value: T) -> list[T]:
         values = [value] * self.world

@@ -1,11 +1,12 @@
 """Tensor parallelism: the neuron axis is split, alone or under DDP or FSDP."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import ReduceOp
 from torch.distributed.device_mesh import DeviceMesh
 
 from dragon_exp.config.layout import Layout
@@ -53,23 +54,24 @@ class TensorStrategy(Strategy):
         size = len(neurons if cuts_heads else heads) // peers.size
         held = range(peers.rank * size, (peers.rank + 1) * size)
         hooks: dict[str, Any] = {
-            "replicate": paired(peers.same, peers.sum),
-            "enter": paired(peers.same, peers.sum),
-            "leave": paired(peers.sum, peers.same),
-            "total": torch.compiler.disable(peers.sum),
-            "largest": torch.compiler.disable(peers.largest),
+            "replicate": paired(peers.identity, peers.all_reduce),
+            "enter": paired(peers.identity, peers.all_reduce),
+            "leave": paired(peers.all_reduce, peers.identity),
+            "total": torch.compiler.disable(peers.all_reduce),
+            "largest": torch.compiler.disable(partial(peers.all_reduce, op=ReduceOp.MAX)),
         }
         if self._options.sequence_parallel:
             hooks |= {
-                "scatter": paired(peers.slice, peers.join),
-                "enter": paired(peers.join, peers.sum_and_slice),
-                "leave": paired(peers.sum_and_slice, peers.join),
-                "gather": paired(peers.join, peers.slice),
-                # `backward_passes` takes the ranks' mean, which this makes the sum over all tokens.
-                "per_token": paired(peers.same, lambda gradient: gradient * peers.size),
+                "scatter": paired(peers.slice, peers.all_gather),
+                "enter": paired(peers.all_gather, peers.reduce_scatter),
+                "leave": paired(peers.reduce_scatter, peers.all_gather),
+                "gather": paired(peers.all_gather, peers.slice),
+                # `backward_passes` averages over the ranks; this factor turns that into a sum.
+                "per_token": paired(peers.identity, lambda gradient: gradient * peers.size),
             }
         if cuts_heads:
-            return Share(heads, held, sum_over_head=paired(peers.sum, peers.sum), **hooks)
+            hooks["sum_over_head"] = paired(peers.all_reduce, peers.all_reduce)
+            return Share(heads, held, **hooks)
         return Share(held, neurons, **hooks)
 
     def _axis(self, name: str) -> int:
@@ -78,7 +80,7 @@ class TensorStrategy(Strategy):
 
     def _cut(self, name: str, whole: Tensor) -> Tensor:
         part = self._peers.slice(whole.reshape(self._axes[name].shape), self._axis(name))
-        # A parameter stored with its heads and neurons on one axis, as the decoder is, stays so.
+        # The decoder stores its heads and neurons on one axis, so its part does too.
         head = self._axes[name].head
         return part if whole.ndim == part.ndim else part.flatten(head, head + 1)
 
@@ -88,7 +90,8 @@ class TensorStrategy(Strategy):
         for name, parameter in self.parameters.items():
             if name not in self._axes and parameter.grad is not None:
                 gradient = local(parameter.grad)
-                gradient.copy_(self._peers.sum(gradient.to(self.root_device)) / self._peers.size)
+                total = self._peers.all_reduce(gradient.to(self.root_device))
+                gradient.copy_(total / self._peers.size)
         return sums
 
     def copies(self, name: str) -> int:
@@ -100,7 +103,8 @@ class TensorStrategy(Strategy):
             return tensor
         shape = list(self._axes[name].shape)
         shape[self._axis(name)] //= self.layout.tensor
-        return self._peers.join(tensor.reshape(shape), self._axis(name)).view(self.shapes[name])
+        gathered = self._peers.all_gather(tensor.reshape(shape), self._axis(name))
+        return gathered.view(self.shapes[name])
 
     def unsharded_part(self, name: str, whole: Tensor) -> Tensor:
         return self._cut(name, whole) if name in self._axes else whole

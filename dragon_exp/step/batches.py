@@ -1,4 +1,4 @@
-"""Which rows a rank reads. One Lightning batch is a rank's share of one whole step."""
+"""The rows that a rank reads. One Lightning batch is a rank's share of one whole step."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -14,7 +14,7 @@ from dragon_exp.step.gradients import MicroBatch, means
 class ValidationBatch(NamedTuple):
     batch: MicroBatch
     first_row: int
-    counts: bool  # false for a filler
+    counts: bool  # false for a dummy row
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Batches:
         return -(-self.dataset.validation_rows // (self.micro_batch_size * self.ranks))
 
     def validation(self) -> Iterator[ValidationBatch]:
-        """Ranks take turns. Passes are collective, so one with no rows left runs a filler."""
+        """Deal out the rows. Passes are collective, so a rank with none left runs a dummy row."""
         total, size = self.dataset.validation_rows, self.micro_batch_size
         for turn in range(self.validation_rounds):
             start = (turn * self.ranks + self.rank) * size
@@ -53,7 +53,7 @@ class Batches:
 
 
 def passes_of(task: Task, step: int, batches: Sequence[MicroBatch], host: Host) -> list[MicroBatch]:
-    """A step's passes. Those made of one micro-batch share its dropout keys."""
+    """A step's passes, as the task prepares them. Each keeps its micro-batch's dropout keys."""
     if not isinstance(task, Preparing):
         return list(batches)
     passes = task.prepare_step(step, [batch.data for batch in batches], host)
@@ -63,7 +63,7 @@ def passes_of(task: Task, step: int, batches: Sequence[MicroBatch], host: Host) 
 
 @dataclass(frozen=True)
 class Loader:
-    """Something that Lightning can iterate more than once."""
+    """An iterable with a length, which Lightning can iterate more than once."""
 
     make: Callable[[], Iterator[object]]
     length: int

@@ -1,4 +1,4 @@
-"""When the Trainer replays its step as a `TrainingProgram`."""
+"""Decides whether the step is captured as a CUDA graph, and captures it."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,12 +18,12 @@ from dragon_exp.step.program import TrainingProgram
 STEP_HOOKS = ("on_after_backward", "on_before_optimizer_step")
 
 
-def acts_inside_step(callback: Callback) -> bool:
+def _has_step_hook(callback: Callback) -> bool:
     return any(getattr(type(callback), name) is not getattr(Callback, name) for name in STEP_HOOKS)
 
 
 def uses_program(config: Config, layout: Layout, callbacks: Sequence[Callback]) -> bool:
-    """What `trainer.capture` becomes. `true` is refused where a replay would not be the step."""
+    """Resolve `trainer.capture`. `true` is refused if a replay would differ from the step."""
     obstacle = None
     if not config.parallel.can_capture:
         obstacle = f"parallel={layout.name} directs each step from the host"
@@ -33,7 +33,7 @@ def uses_program(config: Config, layout: Layout, callbacks: Sequence[Callback]) 
         obstacle = "fp16 looks for an overflow in each step"
     elif offloaded(config):
         obstacle = f"memory.offload={config.memory.offload} allocates on the host in each step"
-    elif any(map(acts_inside_step, callbacks)):
+    elif any(map(_has_step_hook, callbacks)):
         obstacle = f"a callback has {' or '.join(STEP_HOOKS)}"
     if config.trainer.capture is True and obstacle:
         raise UsageError(f"trainer.capture=true cannot work, since {obstacle}. Set it to auto.")
@@ -45,7 +45,7 @@ def uses_program(config: Config, layout: Layout, callbacks: Sequence[Callback]) 
 
 
 class StepProgram(TrainingProgram):
-    """The Trainer's own step in place of the plain one: accumulation and clipping included."""
+    """A `TrainingProgram` that records the Trainer's step, with accumulation and clipping."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""What training asks of an objective."""
+"""The protocols that a task implements."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol, TypeVar, runtime_checkable
@@ -31,10 +31,10 @@ class PipelineTask(Task, Protocol):
     """A task whose loss is `score(model(inputs(batch)), batch)`, which a pipeline can split."""
 
     def inputs(self, batch: Any) -> Tensor:
-        """What the model reads."""
+        """The model's input."""
 
     def score(self, outputs: Tensor, batch: Any) -> Loss:
-        """The loss of what the model wrote."""
+        """The loss of the model's output."""
 
 
 class Host(Protocol):
@@ -52,7 +52,7 @@ class Host(Protocol):
         """
 
     def gather_rows(self, value: T) -> list[T]:
-        """The value of each rank that has rows of its own, in the rows' order."""
+        """One `value` from each data-parallel replica, in the order of their rows."""
 
 
 @runtime_checkable
@@ -60,17 +60,19 @@ class Preparing(Task, Protocol):
     """A task with work to do before a step's passes, such as sampling from the model."""
 
     def prepare_step(self, step: int, batches: list[Any], host: Host) -> list[Any]:
-        """What `loss` gets in place of this rank's micro-batches: one pass for each, or equally
-        many for each, in order. It is never captured.
+        """Turn this rank's micro-batches into the batches that `loss` gets.
+
+        Return the same number of batches for each micro-batch, in order. This method is never
+        captured.
         """
 
 
 @runtime_checkable
 class Committing(Task, Protocol):
-    """A task that carries something from step to step.
+    """A task that carries state from step to step.
 
-    A step's passes may run more than once, as after an fp16 overflow, so `loss` only sets aside
-    what it would carry.
+    A step's passes may run more than once, as after an fp16 overflow. So `loss` only sets the new
+    state aside, and `commit_step` adopts it.
     """
 
     def commit_step(self) -> None:
@@ -79,7 +81,7 @@ class Committing(Task, Protocol):
 
 @runtime_checkable
 class ChecksModel(Protocol):
-    """A built-in task with needs that only the built model can answer."""
+    """A built-in task that must see the built model to know whether it can train it."""
 
     def check_model(self, model: nn.Module, layout: Layout) -> None:
         """Raise `UsageError` before the launch, if the task cannot train this model."""

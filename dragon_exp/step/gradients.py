@@ -1,4 +1,4 @@
-"""The one optimizer step: passes, the global mean, clipping, the update."""
+"""A step's gradients: the passes, the mean over all ranks, clipping and fp16 loss scaling."""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dragon_exp.config.schema import OptimizerConfig
 from dragon_exp.hardware.devices import widest_float
-from dragon_exp.optim.lists import by_kind, spread
+from dragon_exp.optim.lists import by_device_and_dtype, flat_chunks
 
 
 class MicroBatch(NamedTuple):
@@ -25,11 +25,11 @@ class Sums(NamedTuple):
     metrics: dict[str, Tensor]
 
 
-OWN_COUNT = ":count"  # ends the name under which a metric's own count is summed
+OWN_COUNT = ":count"  # metric NAME's own count is summed as NAME:count
 
 
 def means(sums: dict[str, float], count: float) -> dict[str, float]:
-    """Each metric over its own count, or else over the loss's."""
+    """Divide each metric by its own count if it has one, and otherwise by `count`."""
     return {
         name: value / (sums.get(name + OWN_COUNT, count) or 1)
         for name, value in sums.items()
@@ -59,7 +59,7 @@ class Engine(Protocol):
     gradient_divisor: int  # the layout's gradients are the sum over all rows, divided by this
 
     def backward_passes(self, batches: Sequence[MicroBatch], scale: float) -> Sums:
-        """Get gradients of `scale` × the summed loss. Each row is in the sums of one rank."""
+        """Compute gradients of `scale` × the summed loss. Exactly one rank reports each row."""
 
     def gradients(self) -> list[tuple[Tensor, int]]:
         """This rank's gradient tensors, each with how many ranks hold the same elements."""
@@ -81,10 +81,10 @@ class StepResult(NamedTuple):
 def compute_gradients(
     engine: Engine, batches: Sequence[MicroBatch], clip: OptimizerConfig, scale: float = 1.0
 ) -> StepResult:
-    """Leave the clipped gradients of the global mean loss. The host never waits for the device.
+    """Compute the clipped gradients of the global mean loss, without waiting for the device.
 
-    A task reports its count only with its loss, so the sum is what goes backward; the division
-    and the clip then make one factor.
+    The count is known only after the passes. So they backpropagate the summed loss, and one factor
+    then both divides and clips.
     """
     sums = engine.backward_passes(batches, scale)
     held = engine.gradients()
@@ -97,7 +97,7 @@ def compute_gradients(
     norm = squares.sqrt() * factor
     if clip.clip_norm is not None:
         factor = factor * (clip.clip_norm / (norm + 1e-6)).clamp(max=1)
-    for gradients in map(spread, by_kind(gradient for gradient, _ in held)):
+    for gradients in map(flat_chunks, by_device_and_dtype(gradient for gradient, _ in held)):
         torch._foreach_mul_(gradients, factor.to(gradients[0].device, torch.float32))
         if clip.clip_value is not None:
             torch._foreach_clamp_min_(gradients, -clip.clip_value)
@@ -109,7 +109,7 @@ def _squared_norm(held: list[tuple[Tensor, int]], like: Tensor) -> Tensor:
     """This rank's share of the gradient's squared norm."""
     shares = []
     for copies in sorted({copies for _, copies in held}):
-        for alike in by_kind(x for x, count in held if count == copies and x.numel()):
+        for alike in by_device_and_dtype(x for x, count in held if count == copies and x.numel()):
             dtype = like.dtype if alike[0].is_cpu else None
             norms = torch.stack(torch._foreach_norm(alike, 2, dtype=dtype)).to(like)
             squares = norms.square().sum()
@@ -124,7 +124,7 @@ class LossScale:
     LEAST, MOST = 2.0**-24, 2.0**16
 
     def __init__(self) -> None:
-        self.value = 1.0  # the summed loss is already the mean times the count
+        self.value = 1.0  # summing the loss already scales it by the count
 
     def attempt(
         self, engine: Engine, step: int, compute: Callable[[float], StepResult]

@@ -1,7 +1,7 @@
 """A model and a task as one module, which is what a layout wraps."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -14,16 +14,14 @@ from dragon_exp.step.contracts import Loss, Number, PipelineTask, Task
 from dragon_exp.step.gradients import OWN_COUNT, MicroBatch, Sums
 from dragon_exp.step.recompute import run_stages
 
-Function = TypeVar("Function", bound=Callable[..., Any])
-
 
 def build_task(config: Config, dataset: Dataset) -> Task:
-    """A task must be quick to build, since the checks before a launch build one too."""
+    """Build the config's task. The checks before a launch do too, so it must be quick."""
     return cast(Task, config.task.load()(config, dataset))
 
 
 class ModelCall:
-    """Work on the model that goes through a layout's wrappers in place of a batch."""
+    """A function of the model, passed in place of a batch so that DDP's or FSDP's hooks run."""
 
     def __init__(self, work: Callable[[nn.Module], Any]) -> None:
         self.work = work
@@ -31,7 +29,7 @@ class ModelCall:
 
 
 class Objective(nn.Module):
-    """One call is one pass, however the task uses the model: DDP, FSDP and ZeRO rely on that."""
+    """One call is one pass, however often the task calls the model, as DDP and FSDP require."""
 
     task: Task
 
@@ -40,14 +38,14 @@ class Objective(nn.Module):
     ) -> None:
         super().__init__()
         self.model, self.device, self.precision = model, device, precision
-        # Not a submodule: a task's own tensors are no part of what is trained and sharded.
+        # Not a submodule: a task's own tensors are neither trained nor sharded.
         vars(self)["task"] = task.to(device) if isinstance(task, nn.Module) else task
         self._keyed = isinstance(model, Keyed)
-        self._loss = _compiled(task.loss) if compile else task.loss
-        self._run_stages = _compiled(run_stages) if compile else run_stages
+        self._loss = torch.compile(task.loss) if compile else task.loss
+        self._run_stages = torch.compile(run_stages) if compile else run_stages
 
     def forward(self, data: Any, keys: Tensor | None = None) -> tuple[Any, ...]:
-        """The fields of `Sums`, in a plain tuple, which every wrapper can look into."""
+        """The fields of `Sums` as a plain tuple, in which every wrapper can find the loss."""
         self._set_keys(keys)
         with autocast(self.device, self.precision):
             if isinstance(data, ModelCall):
@@ -56,7 +54,7 @@ class Objective(nn.Module):
             return tuple(self._sums(self._loss(self.model, data)))
 
     def run_span(self, span: range, x: Tensor | None, batch: MicroBatch, every: int) -> Tensor:
-        """A pipeline's share of a pass. The first span has no x."""
+        """Run one span of a pipeline. For the first span, `x` is None."""
         inputs = cast(PipelineTask, self.task).inputs(batch.data)
         self._set_keys(batch.keys)
         with autocast(self.device, self.precision):
@@ -85,7 +83,3 @@ class Objective(nn.Module):
         if isinstance(value, Tensor):
             return value.detach()
         return torch.full((), float(value), device=self.device)
-
-
-def _compiled(function: Function) -> Function:
-    return cast(Function, torch.compile(function))

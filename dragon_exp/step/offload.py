@@ -1,4 +1,4 @@
-"""Keep what a forward pass saves on the host, until the backward pass reads it."""
+"""Keep a forward pass's saved tensors in host memory until the backward pass reads them."""
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +26,6 @@ def activations_on_host(device: torch.device) -> saved_tensors_hooks:
 
 
 def _is_dense(x: Tensor) -> bool:
-    """Whether a copy has the same strides, which a kernel's backward pass may take for granted."""
+    """Whether a copy of `x` keeps its strides, which a kernel's backward pass may rely on."""
     axes = sorted(range(x.ndim), key=x.stride, reverse=True) if x.layout == torch.strided else None
     return axes is not None and x.permute(axes).is_contiguous()

@@ -34,7 +34,7 @@ class _Recorder(TorchDispatchMode):
 
 
 def trace_operators(function: Callable[[], object]) -> list[dict[str, Any]]:
-    """Each operator, with the ids of those whose results it reads and its own results' shapes."""
+    """Each operator that `function` runs: its id, its inputs' producers, its output shapes."""
     with _Recorder() as recorder:
         function()
     return recorder.nodes

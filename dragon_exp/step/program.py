@@ -46,27 +46,27 @@ class TrainingProgram:
         self._inputs = tree_map_only(Tensor, lambda x: x.to(self.device, copy=True), example)
         self._slots, self._structure = tree_flatten(self._inputs)
         self._settings = [
-            (group, key) for group in optimizer.param_groups for key in self._variable(group)
+            (group, key) for group in optimizer.param_groups for key in self._tensor_settings(group)
         ]
         self._values = torch.zeros(len(self._settings), device=self.device)
         self._sent: list[float] = []
-        self._forms = _forms(self._slots)
+        self._signature = _signature(self._slots)
         self.reset()
         program = weakref.ref(self)  # the optimizer must not keep a graph's memory alive
 
-        def notice(*_: Any) -> None:
+        def mark_stale(*_: Any) -> None:
             if (alive := program()) and not alive._stepping:
-                alive._overtaken = True
+                alive._stale = True
 
-        optimizer.register_step_post_hook(notice)
-        optimizer.register_load_state_dict_post_hook(notice)
+        optimizer.register_step_post_hook(mark_stale)
+        optimizer.register_load_state_dict_post_hook(mark_stale)
 
     def upload(self, inputs: Any) -> None:
         """Copy inputs into their fixed slots, without waiting for the device."""
         leaves, structure = tree_flatten(inputs)
-        if structure != self._structure or _forms(leaves) != self._forms:
+        if structure != self._structure or _signature(leaves) != self._signature:
             raise ValueError(
-                f"This program takes {self._forms}, not {_forms(leaves)}. "
+                f"This program takes {self._signature}, not {_signature(leaves)}. "
                 "Pad the batch, or build a program for each shape."
             )
         for slot, leaf in zip(self._slots, leaves, strict=True):
@@ -75,11 +75,11 @@ class TrainingProgram:
 
     def replay(self) -> None:
         """Start one update on the inputs last uploaded, and return without waiting for it."""
-        if self._overtaken:
+        if self._stale:
             raise RuntimeError(
                 "The optimizer stepped or loaded a state outside this program. Call reset() first."
             )
-        if (fixed := self._fixed()) != self._recorded_with:
+        if (fixed := self._constants()) != self._recorded_with:
             self._recorded_with, self._run = fixed, GraphedFunction(self.device, free_cache=True)
         self._send_settings()
         self._last = self._run(self._step)
@@ -113,7 +113,7 @@ class TrainingProgram:
         """Drop the recording and the count. Weights and optimizer state stay as they are."""
         self.wait()
         self.replay_count = 0
-        self._stepping = self._overtaken = False
+        self._stepping = self._stale = False
         self._recorded_with = None
         self._run = GraphedFunction(self.device, free_cache=True)
 
@@ -125,7 +125,7 @@ class TrainingProgram:
             "device": str(self.device),
             "captured": self._run.graph is not None,
             "replay_count": self.replay_count,
-            "inputs": [str(form) for form in self._forms],
+            "inputs": [str(form) for form in self._signature],
             "trainable_parameters": sum(p.numel() for p in self._parameters if p.requires_grad),
         }
 
@@ -134,13 +134,13 @@ class TrainingProgram:
         return {"stages": [{"name": k, "seconds": s} for k, s in self._run.seconds.items()]}
 
     def graph_report(self) -> dict[str, Any]:
-        """The step's operators and what each reads, from a rehearsal that leaves no trace."""
+        """The step's operators and their inputs, from a trial step that is then undone."""
         self._send_settings()
-        with _undone(self.model, self.optimizer, self.device):
+        with _rolled_back(self.model, self.optimizer, self.device):
             return {"nodes": trace_operators(self._step)}
 
     def run_step(self, inputs: Any) -> Tensor:
-        """What is recorded. A subclass may do otherwise, as long as the host never waits."""
+        """The step to record. An override must never make the host wait for the device."""
         self.optimizer.zero_grad()
         loss = self._loss(self.model, inputs)
         loss.backward()
@@ -167,7 +167,7 @@ class TrainingProgram:
             for (group, key), value in zip(self._settings, plain, strict=True):
                 group[key] = value
 
-    def _variable(self, group: dict[str, Any]) -> tuple[str, ...]:
+    def _tensor_settings(self, group: dict[str, Any]) -> tuple[str, ...]:
         """The settings that this optimizer can take as tensors."""
         if not self._captures:
             return ()
@@ -175,16 +175,16 @@ class TrainingProgram:
             return ("lr", "weight_decay")
         return ("lr",) if group.get("capturable") or group.get("fused") else ()
 
-    def _fixed(self) -> list[Any]:
-        """All that a recording takes for constant."""
+    def _constants(self) -> list[Any]:
+        """Everything that a recording treats as constant. A change means recording again."""
         groups = [
-            {k: v for k, v in group.items() if k != "params" and k not in self._variable(group)}
+            {k: v for k, v in group.items() if k not in ("params", *self._tensor_settings(group))}
             for group in self.optimizer.param_groups
         ]
         return [self.model.training, [p.requires_grad for p in self._parameters], groups]
 
 
-def _forms(leaves: list[Any]) -> list[Any]:
+def _signature(leaves: list[Any]) -> list[Any]:
     return [(x.dtype, list(x.shape)) if isinstance(x, Tensor) else x for x in leaves]
 
 
@@ -196,10 +196,10 @@ def _send(source: Tensor, slot: Tensor) -> None:
 
 
 @contextmanager
-def _undone(
+def _rolled_back(
     model: nn.Module, optimizer: torch.optim.Optimizer, device: torch.device
 ) -> Iterator[None]:
-    """Put back, in place, whatever a step changes."""
+    """On exit, restore in place everything that a step changes."""
     state = {p: dict(entry) for p, entry in optimizer.state.items()}
     kept = [x for entry in state.values() for x in entry.values() if isinstance(x, Tensor)]
     copies = [(x, x.detach().clone()) for x in (*model.parameters(), *model.buffers(), *kept)]

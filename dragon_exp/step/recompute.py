@@ -11,9 +11,9 @@ from dragon_exp.models.contracts import Keyed, Stage, Staged
 
 
 def run_stages(model: nn.Module, span: range, x: Tensor, inputs: Tensor, every: int) -> Tensor:
-    """Take x through the stages in `span`. With `every`, layers keep one input in so many.
+    """Run x through the stages in `span`. `inputs` is the input of the model's first stage.
 
-    `inputs` is what the model's first stage reads.
+    If `every` is not 0, only one input in `every` layers is saved, and the rest are recomputed.
     """
     assert isinstance(model, Staged)
     stages = model.stages()
@@ -24,7 +24,7 @@ def run_stages(model: nn.Module, span: range, x: Tensor, inputs: Tensor, every: 
     x = _chain(stages[span.start : first], x, keys)
     for start in range(first, end, every):
         layers = partial(_chain, stages[start : min(start + every, end)])
-        # Keyed dropout needs no generator, whose state a captured step could not save.
+        # A captured step cannot save the generator's state, and keyed dropout does not use it.
         draws = not isinstance(model, Keyed)
         x = checkpoint(layers, x, keys, use_reentrant=False, preserve_rng_state=draws)
     return _chain(stages[end : span.stop], x, keys)

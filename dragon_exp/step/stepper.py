@@ -1,4 +1,4 @@
-"""A whole update with its task's part in it, for the Trainer, probes of memory and plans."""
+"""One whole optimizer step, shared by the Trainer, the memory probes and `plan`."""
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -13,7 +13,7 @@ from dragon_exp.step.objective import Objective
 
 
 def is_deterministic(config: Config, accelerator: str) -> bool:
-    """What `trainer.deterministic` becomes. torch refuses an operator that has no such kernel."""
+    """Resolve `trainer.deterministic`. When on, torch refuses nondeterministic operators."""
     if config.trainer.deterministic != "auto":
         return config.trainer.deterministic
     own_code = isinstance(config.model, Custom) or isinstance(config.task, Custom)
@@ -21,13 +21,13 @@ def is_deterministic(config: Config, accelerator: str) -> bool:
 
 
 class Stepper:
-    """Without `reads_values`, as on a plan's fake tensors, fp16 looks for no overflow."""
+    """Pass `reads_values=False` for fake tensors, where fp16 cannot look for an overflow."""
 
     def __init__(self, config: Config, objective: Objective, reads_values: bool = True) -> None:
         self.config, self.loss_scale, task = config, LossScale(), objective.task
         self._scales = objective.precision == "fp16" and reads_values
-        repeats = is_deterministic(config, objective.device.type)
-        self._kernels = deterministic_kernels if repeats else nullcontext
+        deterministic = is_deterministic(config, objective.device.type)
+        self._kernels = deterministic_kernels if deterministic else nullcontext
         self._commit = task.commit_step if isinstance(task, Committing) else None
 
     def take(

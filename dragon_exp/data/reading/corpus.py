@@ -43,7 +43,7 @@ Block = tuple[NDArray[Any], NDArray[np.bool_] | None]  # tokens, and which of th
 class Corpus:
     tokens: NDArray[Any]
     learned: NDArray[np.bool_] | None  # None when no token is masked
-    digest: str  # of the tokens and the mask, so files that read the same have the same one
+    digest: str  # of the tokens and the mask, so it does not depend on the files' format
     folder: Path
     was_cached: bool
 
@@ -63,7 +63,7 @@ def open_corpus(files: Sequence[Path], config: TextConfig, tokenizer: Tokenizer)
 
 
 def open_split(split: str, config: TextConfig, tokenizer: Tokenizer) -> Corpus:
-    """A split of data.dataset. One from the hub is known by name, so it is fetched only once."""
+    """A split of data.dataset. One from the hub is cached by name, so it is fetched once."""
 
     def blocks() -> Iterator[Block]:
         log.info(f"Tokenizing the {split} split of {config.dataset}")
@@ -73,10 +73,10 @@ def open_split(split: str, config: TextConfig, tokenizer: Tokenizer) -> Corpus:
 
 
 def has_split(split: str, config: TextConfig, tokenizer: Tokenizer) -> bool:
-    """Whether the cache holds it."""
+    """Whether the token cache holds this split of data.dataset."""
     cache = cache_folder(config)
     key = _key(_split_contents(split, config, cache), config, tokenizer)
-    return _is_whole(cache / "tokens" / key, cache)
+    return _is_intact(cache / "tokens" / key, cache)
 
 
 def _split_contents(split: str, config: TextConfig, cache: Path) -> Any:
@@ -100,10 +100,10 @@ def _cached(
     try:
         (cache / "tokens").mkdir(parents=True, exist_ok=True)
         folder = cache / "tokens" / _key(contents(cache), config, tokenizer)
-        was_cached = _is_whole(folder, cache)
+        was_cached = _is_intact(folder, cache)
         if not was_cached:
             with FileLock(folder.with_suffix(".lock")):  # other ranks and jobs wait for the first
-                if not _is_whole(folder, cache):
+                if not _is_intact(folder, cache):
                     if (folder / "meta.json").exists():
                         log.warning(f"Rebuilding the damaged token cache {folder}.")
                     _build(folder, blocks, tokenizer, cache)
@@ -125,14 +125,14 @@ def _map(file: Path, dtype: str) -> NDArray[Any]:
     return np.asarray(np.memmap(file, dtype, "r")) if file.stat().st_size else np.empty(0, dtype)
 
 
-def _is_whole(folder: Path, cache: Path) -> bool:
+def _is_intact(folder: Path, cache: Path) -> bool:
     def read_digest() -> str:
         with (folder / "tokens").open("rb") as file:
             return _digest(hashlib.file_digest(file, "sha256"), folder)
 
     try:
         recorded: str = read_json(folder / "meta.json")["digest"]
-        return recorded == _once_if_large(folder, cache, read_digest)
+        return recorded == _cached_digest(folder, cache, read_digest)
     except (OSError, ValueError, KeyError, TypeError):
         return False
 
@@ -142,8 +142,8 @@ def _digest(of_tokens: Any, folder: Path) -> str:
     return str(of_tokens.hexdigest())
 
 
-def _once_if_large(folder: Path, cache: Path, digest: Callable[[], str]) -> str:
-    """A large corpus is read again only if its files' sizes or times, or a sample, have changed."""
+def _cached_digest(folder: Path, cache: Path, digest: Callable[[], str]) -> str:
+    """Hash a large corpus again only if its size, times or a sample of its bytes changed."""
     files = [folder / name for name in _FILES]
     if files[0].stat().st_size < LARGE:
         return digest()
@@ -170,7 +170,7 @@ def _build(folder: Path, blocks: Iterator[Block], tokenizer: Tokenizer, cache: P
                 data = tokens.astype(dtype).tobytes()
                 out.write(data)
                 digest.update(data)
-                if learned is not None and not masked:  # the first prompt: all before was learned
+                if learned is not None and not masked:  # the first prompt; nothing before is masked
                     masked = True
                     for start in range(0, written, _BATCH):
                         mask.write(b"\1" * min(_BATCH, written - start))
@@ -180,7 +180,7 @@ def _build(folder: Path, blocks: Iterator[Block], tokenizer: Tokenizer, cache: P
         sizes = {name: (folder / name).stat().st_size for name in _FILES}
         for name in sizes:
             sync(folder / name)
-        whole = _once_if_large(folder, cache, lambda: _digest(digest, folder))
+        whole = _cached_digest(folder, cache, lambda: _digest(digest, folder))
         write_json(folder / "meta.json", {"dtype": dtype, "bytes": sizes, "digest": whole})
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)

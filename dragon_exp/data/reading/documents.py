@@ -1,4 +1,4 @@
-"""Read files and data sets as a stream of short pieces of text, whatever their size."""
+"""Read files and data sets of any size as a stream of short pieces of text."""
 
 import gzip
 import json
@@ -21,6 +21,9 @@ _LAST_WORD_START = re.compile(r".*\S(?= \S)", re.DOTALL)
 class Piece(NamedTuple):
     text: str
     learned: bool = True  # False for a prompt, which is masked from the loss
+
+
+Document = Iterable[Piece]
 
 
 def kind_of(file: Path) -> Literal["text", "records", "table", "tokens"]:
@@ -55,29 +58,31 @@ def read_pieces(files: Sequence[Path], config: TextConfig) -> Iterator[Piece]:
 
 
 def read_split(config: TextConfig, split: str) -> Iterator[Piece]:
-    """The same for a split of data.dataset, whose rows are documents."""
+    """Like `read_pieces`, for a split of data.dataset. Each row is a document."""
     return _joined(_rows(split_rows(config, split), f"{config.dataset}, {split}", config), config)
 
 
-def _documents(file: Path, config: TextConfig) -> Iterable[Iterator[Piece]]:
+def _documents(file: Path, config: TextConfig) -> Iterable[Document]:
     if kind_of(file) == "table":
         return _rows(parquet_rows(file, config), str(file), config)
-    return _records(file, config) if kind_of(file) == "records" else [_text(file, config)]
+    if kind_of(file) == "records":
+        return (_fields(row, where, config) for where, row in json_lines(file, config.encoding))
+    return [_text(file, config)]
 
 
-def _joined(documents: Iterable[Iterator[Piece]], config: TextConfig) -> Iterator[Piece]:
+def _joined(documents: Iterable[Document], config: TextConfig) -> Iterator[Piece]:
     separator = Piece(config.separator.replace("\\n", "\n").replace("\\t", "\t"))
     started = False
     for document in documents:
-        for index, piece in enumerate(_short(document)):
+        for index, piece in enumerate(_split_long(document)):
             if started and index == 0:
                 yield separator
             started = True
             yield piece
 
 
-def _short(pieces: Iterator[Piece]) -> Iterator[Piece]:
-    """Cut pieces before a word, where a tokenizer splits the whole text too."""
+def _split_long(pieces: Document) -> Iterator[Piece]:
+    """Cut long pieces just before a word, where a tokenizer would split the text anyway."""
     rest = Piece("")
     for piece in pieces:
         if rest.text and rest.learned != piece.learned:
@@ -106,13 +111,8 @@ def _refuse_nul(text: str) -> None:
         raise UnicodeError("it has NUL characters")
 
 
-def _records(file: Path, config: TextConfig) -> Iterator[Iterator[Piece]]:
-    for where, record in json_lines(file, config.encoding):
-        yield iter(_fields(record, where, config))
-
-
 def json_lines(file: Path, encoding: str) -> Iterator[tuple[str, Record]]:
-    """Each line's place, for messages, and its object."""
+    """Each line's location, for error messages, and its parsed object."""
     with opened(file, encoding) as stream:
         for number, line in enumerate(iter(lambda: stream.readline(MAX_LINE + 1), ""), start=1):
             _refuse_nul(line)
@@ -125,9 +125,9 @@ def json_lines(file: Path, encoding: str) -> Iterator[tuple[str, Record]]:
                 yield where, _record(line, where)
 
 
-def _rows(records: Iterable[Record], source: str, config: TextConfig) -> Iterator[Iterator[Piece]]:
+def _rows(records: Iterable[Record], source: str, config: TextConfig) -> Iterator[Document]:
     for number, record in enumerate(records, start=1):
-        yield iter(_fields(record, f"{source}, row {number}", config))
+        yield _fields(record, f"{source}, row {number}", config)
 
 
 def _record(line: str, where: str) -> Record:
@@ -146,7 +146,9 @@ def _record(line: str, where: str) -> Record:
 
 def _fields(record: Record, where: str, config: TextConfig) -> list[Piece]:
     paired = config.prompt_field in record and config.completion_field in record
-    if config.text_field in record and not (paired and _names_pair(config)):
+    # A prompt or completion field that the user named wins over the text field.
+    prefers_pair = (config.prompt_field, config.completion_field) != ("prompt", "completion")
+    if config.text_field in record and not (paired and prefers_pair):
         fields = [(config.text_field, True)]
     elif paired:
         fields = [(config.prompt_field, False), (config.completion_field, True)]
@@ -160,8 +162,3 @@ def _fields(record: Record, where: str, config: TextConfig) -> list[Piece]:
         if not isinstance(record[name], str) or re.search("[\ud800-\udfff]", record[name]):
             raise UsageError(f"{where}: {name!r} must be Unicode text, not {record[name]!r:.40}.")
     return [Piece(record[name], learned) for name, learned in fields]
-
-
-def _names_pair(config: TextConfig) -> bool:
-    """Whether the user named the prompt or completion field, which then wins over the text's."""
-    return (config.prompt_field, config.completion_field) != ("prompt", "completion")

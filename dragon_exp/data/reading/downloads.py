@@ -1,4 +1,4 @@
-"""What a config would fetch. A stored config may name any address, so its reader must agree."""
+"""A stored config may name any address, so its downloads need the user's consent."""
 
 import shlex
 from collections.abc import Callable, Iterator, Sequence
@@ -19,7 +19,7 @@ from dragon_exp.runs.stored import StoredModel
 def refuse_downloads(
     config: Config, overrides: Sequence[str], source: Callable[[], StoredModel | None]
 ) -> None:
-    """Unless an override names what is fetched. `source` finds the weights in use, if any."""
+    """Refuse each download that no override names. `source` finds the stored model, if any."""
     given = {key_of(each) for each in overrides}
     for key, value in _downloads(config, source):
         if not given & {key, key.partition(".")[0]}:
@@ -32,7 +32,7 @@ def refuse_downloads(
 def _downloads(
     config: Config, source: Callable[[], StoredModel | None]
 ) -> Iterator[tuple[str, str]]:
-    """Each key that names something which no cache here holds."""
+    """The key and value of each thing that the config names and no local cache holds."""
     data, task = config.data, config.task
     for key, (repository, *files) in task.hub_files().items():
         if _is_only_on_hub(repository, *files):
@@ -60,5 +60,5 @@ def _is_only_on_hub(name: str, *files: str) -> bool:
 
     try:
         return not all(isinstance(try_to_load_from_cache(name, file), str) for file in files)
-    except ValueError:  # no name that the hub could have, which its reader will say
+    except ValueError:  # not a valid name on the hub; loading it will report that
         return False

@@ -1,4 +1,4 @@
-"""Rows of a Hugging Face data set, or of a Parquet file, as a stream. Both need an extra."""
+"""Stream the rows of a Hugging Face data set or a Parquet file. Needs the `datasets` extra."""
 
 import re
 import shutil
@@ -36,13 +36,13 @@ def local_folder(config: TextConfig) -> Path | None:
 
 
 def split_rows(config: TextConfig, split: str) -> Iterator[Record]:
-    """A split in its stored order. Nothing is kept on disk but the tokens made of it."""
-    with _reading(f"data.dataset={config.dataset}"), _unglobbed(local_folder(config)) as folder:
+    """A split's rows in their stored order. They are streamed, not saved to disk."""
+    with _reading(f"data.dataset={config.dataset}"), _glob_safe(local_folder(config)) as folder:
         yield from islice(_split_rows(config, split, folder), config.dataset_max_rows)
 
 
 def _split_rows(config: TextConfig, split: str, folder: Path | None) -> Iterator[Record]:
-    # By name, since a folder called `datasets` imports as an empty package.
+    # Import names, not the module: a user's folder called `datasets` imports as an empty package.
     from datasets import load_dataset_builder, load_from_disk  # type: ignore[import-untyped]
 
     if folder and any((folder / name).is_file() for name in _SAVED):
@@ -82,7 +82,7 @@ def _pick(splits: Mapping[Any, Any], split: str, config: TextConfig) -> Any:
 
 
 @contextmanager
-def _unglobbed(folder: Path | None) -> Iterator[Path | None]:
+def _glob_safe(folder: Path | None) -> Iterator[Path | None]:
     """The library reads a folder's path as a glob, so one with brackets is mirrored by links."""
     if folder is None or not re.search(r"[*?\[]|::", str(folder)):
         yield folder
@@ -110,7 +110,7 @@ def _parquet_rows(stream: IO[bytes], config: TextConfig) -> Iterator[Record]:
 
 
 def _wanted(columns: list[str], config: TextConfig) -> list[str] | None:
-    """The columns to read. None is all, for a message that lists them."""
+    """The columns to read. If the fields are missing, None: all, so the error can list them."""
     pair = {config.prompt_field, config.completion_field}
     if config.text_field in columns or pair <= set(columns):
         return [name for name in columns if name == config.text_field or name in pair]

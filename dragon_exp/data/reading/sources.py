@@ -22,8 +22,8 @@ from dragon_exp.runs.console import log
 from dragon_exp.runs.files import read_json, replacing, write_json
 
 T = TypeVar("T")
-NOTES = "notes"  # the cache's folder for what is `disk_cached`
-LARGE = 2**26  # bytes, from which a file's hash is worth remembering
+NOTES = "notes"  # the folder in the cache where `disk_cached` keeps its results
+LARGE = 2**26  # bytes; the hash of a file this large is cached
 
 
 def cache_folder(config: DataConfig) -> Path:
@@ -41,8 +41,8 @@ def corpus_files(config: TextConfig) -> tuple[list[Path], list[Path] | None]:
         return sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")), held_out
     folder = user_path(config.path, "data.path")
     if (folder / "train.bin").is_file():  # a folder that nanoGPT prepared
-        splits_itself = config.val_fraction != TextConfig().val_fraction
-        if held_out is None and (folder / "val.bin").is_file() and not splits_itself:
+        sets_fraction = config.val_fraction != TextConfig().val_fraction
+        if held_out is None and (folder / "val.bin").is_file() and not sets_fraction:
             held_out = [folder / "val.bin"]
         return [folder / "train.bin"], held_out
     # Validation files that lie in the training folder must not be trained on.
@@ -56,7 +56,7 @@ def find_files(pattern: str, key: str) -> list[Path]:
     if not pattern:
         raise UsageError(f"{key} is empty. Give a file, a folder or a glob.")
     path = user_path(pattern, key)
-    # What exists is taken as written, so that brackets in a name are no pattern.
+    # The part of the path that exists is taken literally, even if it has brackets.
     root = next(place for place in (path, *path.parents) if place.exists())
     matches = [path] if root == path else _glob(root, str(path.relative_to(root)))
     found = {file for each in matches for file in (_glob(each, "**") if each.is_dir() else [each])}
@@ -78,7 +78,7 @@ def sha256(path: Path) -> str:
 
 
 def content_hash(file: Path, cache: Path) -> str:
-    """`sha256`, which for a large file is worked out once."""
+    """A file's SHA-256, cached on disk if the file is large."""
     try:
         if file.stat().st_size < LARGE:
             return sha256(file)
@@ -87,14 +87,14 @@ def content_hash(file: Path, cache: Path) -> str:
         raise UsageError(f"Cannot read {file}: {error.strerror}.") from None
 
 
-def disk_cached(question: str, files: Sequence[Path], cache: Path, answer: Callable[[], T]) -> T:
-    """An answer about some files, as JSON. Later ranks and launches reuse it, until one changes."""
+def disk_cached(key: str, files: Sequence[Path], cache: Path, compute: Callable[[], T]) -> T:
+    """Cache `compute()` as JSON, for other ranks and launches, until one of `files` changes."""
     stats = [(str(file.resolve()), file.stat()) for file in files]
-    identity = [question, *((name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats)]
+    identity = [key, *((name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats)]
     note = cache / NOTES / f"{hashlib.sha256(repr(identity).encode()).hexdigest()[:32]}.json"
     with suppress(OSError, ValueError):
         return read_json(note)
-    found = answer()
+    found = compute()
     with suppress(OSError):
         note.parent.mkdir(parents=True, exist_ok=True)
         write_json(note, found)

@@ -28,7 +28,7 @@ class Tokenizer(ABC):
             return self.encode([texts])[0].tolist()
         try:
             return self._encode(texts)
-        except (UnicodeEncodeError, TypeError):  # the second is the Hugging Face library's
+        except (UnicodeEncodeError, TypeError):  # Hugging Face raises TypeError for a surrogate
             for text in texts:
                 require_unicode(text, "The text")
             raise
@@ -115,7 +115,7 @@ def restore_tokenizer(definition: str | None) -> Tokenizer:
 
 
 def tokenizer_for(name: str, source: StoredModel | None) -> Tokenizer:
-    """While the name is that of the weights' `source`, the tokenizer stored with them serves."""
+    """The tokenizer stored with `source` if it has this name, or else a newly loaded one."""
     if source and source.config.data.tokenizer == name:
         return restore_tokenizer(source.tokenizer)
     return load_tokenizer(name)

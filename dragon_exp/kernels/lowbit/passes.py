@@ -1,8 +1,8 @@
-"""The operators that go between those of `passes`, where activations are quantized.
+"""The extra operators that `kernels.passes` needs when activations are quantized.
 
 With saved codes a layer keeps a byte of x and a byte of y = g / x for each neuron. The backward
-pass decodes them, and makes q, the scores and the chunks' states again from the decoded x.
-Operators end where tensor parallelism has to find a peak over the ranks.
+pass decodes them, and recomputes q, the scores and the chunks' states from the decoded x. The work
+is split into operators wherever tensor parallelism must take a maximum over the ranks.
 """
 
 from typing import Any
@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dragon_exp.kernels import passes
-from dragon_exp.kernels import rounding as lowbit
+from dragon_exp.kernels import passes, rounding
 from dragon_exp.kernels.layer import wide
 from dragon_exp.kernels.passes import operator
 from dragon_exp.kernels.steps import get_steps
@@ -32,9 +31,9 @@ def gate_rounded(
 ) -> list[Tensor]:
     """The rounded norm of a, g, and each token's largest g, [B, chunks, C, 1]."""
     steps = get_steps(fused)
-    normed = lowbit.rounded(steps.normalize(a, width, 1 / (1 - p), a.dtype), levels).to(x.dtype)
+    normed = rounding.rounded(steps.normalize(a, width, 1 / (1 - p), a.dtype), levels).to(x.dtype)
     g = steps.gate(x, normed, encoder_v, p, tokens, units)
-    steps.prune(g, x, *lowbit.noise_floors(normed, encoder_v))
+    steps.prune(g, x, *rounding.noise_floors(normed, encoder_v))
     return [normed, g, g.amax(-1, keepdim=True).amax(0).to(a.dtype)]
 
 
@@ -79,7 +78,7 @@ def _(x: Tensor, *_: Any) -> Tensor:
 @operator
 def pack(x: Tensor, g: Tensor, peaks: Tensor, fused: bool) -> list[Tensor]:
     """The codes of x and of y, and their steps."""
-    steps = lowbit.code_steps(peaks)
+    steps = rounding.code_steps(peaks)
     return [*get_steps(fused).pack(x, g, steps), steps]
 
 
@@ -112,7 +111,7 @@ def attend_again(
     length: int,
     fused: bool,
 ) -> list[Tensor]:
-    """q, the scores and the chunks' states."""
+    """Recompute q, the scores and the chunks' states from the decoded x."""
     steps = get_steps(fused)
     q = steps.rotate(x, rotation)
     first = None if state is None else state.to(wide(x.dtype))

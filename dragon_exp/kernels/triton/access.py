@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from dragon_exp.kernels.triton.tiles import has_tma
+from dragon_exp.kernels.triton.gpu import gpu_of
 
 
 def tiled(x: Tensor, height: int, width: int) -> Any:
@@ -22,7 +22,7 @@ def tiled(x: Tensor, height: int, width: int) -> Any:
     if x.data_ptr() % 16:  # a matrix may be a view into a sharding library's flat buffer
         x = x.clone()
     count, rows, columns = x.shape
-    if has_tma(x.device):
+    if gpu_of(x.device).capability >= 9:  # it has TMA, the copy engine that descriptors use
         strides = [rows * columns, columns, 1]
         return TensorDescriptor(x, [count, rows, columns], strides, [1, height, width])
     # Triton can emulate a descriptor, but then loads one element at a time.

@@ -19,7 +19,7 @@ _assumed: list[Gpu] = []
 
 @contextmanager
 def assuming(gpu: Gpu) -> Iterator[None]:
-    """Inside, `fused` allocates what it would on `gpu`, launches nothing and needs no Triton."""
+    """Make `fused` allocate as it would on `gpu`, but launch nothing and not import Triton."""
     _assumed.append(gpu)
     try:
         yield

@@ -1,6 +1,6 @@
 """Triton kernels of the low-bit steps. A program takes [BM, BN] of a contiguous [count, n] tensor.
 
-`lowbit` has the same arithmetic in PyTorch, with the reasons.
+`kernels/rounding.py` has the same arithmetic in PyTorch, with the reasons.
 """
 
 # Triton reads a kernel's annotations, and cannot express a tile's type in them.

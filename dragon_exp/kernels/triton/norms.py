@@ -1,4 +1,4 @@
-"""Triton kernels on the stream. A norm's program takes BM whole rows of a [count, D] tensor."""
+"""Triton kernels on the residual stream. A norm's program takes BM rows of [count, D]."""
 
 # Triton reads a kernel's annotations, and cannot express a tile's type in them.
 # mypy: allow-untyped-defs

@@ -9,21 +9,21 @@ from torch import Tensor
 
 from dragon_exp.kernels.dropout import threshold
 from dragon_exp.kernels.layer import Layer
-from dragon_exp.kernels.triton.gpu import is_assumed
-from dragon_exp.kernels.triton.tiles import TOKEN, Tile, holding_tile, processors, span, tile_for
+from dragon_exp.kernels.triton.gpu import gpu_of, is_assumed
+from dragon_exp.kernels.triton.tiles import TOKEN, Tile, holding_tile, span, tile_for
 
 
-def _count(size: int, tile: int) -> int:
+def _cdiv(size: int, tile: int) -> int:
     return -(-size // tile)
 
 
-def _power_of_two(size: int) -> int:
+def _next_power_of_2(size: int) -> int:
     return 1 << (size - 1).bit_length()
 
 
 @cache
 def _load(name: str) -> Any:
-    """`module.function` of this folder. Those modules import Triton, which a CPU install lacks."""
+    """Import `module.function` from this folder on first use, since that imports Triton."""
     return pkgutil.resolve_name(f"{__package__}.{name}")
 
 
@@ -46,26 +46,26 @@ def _by_chunk(x: Tensor, height: int, width: int) -> Any:
     return _tiled(x.flatten(0, 2), height, width)
 
 
-def _walk(kernel: str, tile: Tile, rows: Tensor, out: Tensor, *args: Any) -> None:
+def _launch_projection(kernel: str, tile: Tile, rows: Tensor, out: Tensor, *args: Any) -> None:
     """Launch a kernel that maps `rows` to the neurons of `out`, holding its weights."""
     heads, count, n = out.flatten(1, -2).shape
-    tiles, columns = _count(count, tile.m), _count(n, tile.n)
+    tiles, columns = _cdiv(count, tile.m), _cdiv(n, tile.n)
     each = span(tiles, heads * columns, out.device) if rows.shape[-1] <= tile.k else 1
     _launch(
-        kernel, (columns, _count(tiles, each), heads), out,
+        kernel, (columns, _cdiv(tiles, each), heads), out,
         _by_head(rows, tile.m, tile.k), *args, count, each,
         D=rows.shape[-1], BM=tile.m, BN=tile.n, STAGES=tile.stages,
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
 
 
-def _by_row(kernel: str, width: int, *args: Any) -> None:
+def _launch_norm(kernel: str, width: int, *args: Any) -> None:
     """Launch a norm's kernel. Its tensors are contiguous, and shaped like the first."""
     like = args[0]
     size = like.shape[-1]
-    count, block = like.numel() // size, _power_of_two(size)
+    count, block = like.numel() // size, _next_power_of_2(size)
     rows = max(1, 1024 // block)
-    _launch(kernel, (_count(count, rows),), like, *args, count, size, width, BM=rows, BD=block)
+    _launch(kernel, (_cdiv(count, rows),), like, *args, count, size, width, BM=rows, BD=block)
 
 
 def encode(values: Tensor, encoder: Tensor, rotation: Tensor) -> tuple[Tensor, Tensor]:
@@ -74,12 +74,14 @@ def encode(values: Tensor, encoder: Tensor, rotation: Tensor) -> tuple[Tensor, T
     tile = holding_tile("encode", x, width)
     tensors = _by_head(encoder, tile.k, tile.n), *(_by_head(t, tile.m, tile.n) for t in (x, q))
     length = x.shape[2] * x.shape[3]
-    _walk("neurons.encode", tile, values, x, *tensors, _paired(rotation, n), n, length)
+    _launch_projection(
+        "neurons.encode", tile, values, x, *tensors, _padded_rotation(rotation, n), n, length
+    )
     return x, q
 
 
-def _paired(rotation: Tensor, n: int) -> Tensor:
-    """The rotation with a pair for each of n neurons, padding included."""
+def _padded_rotation(rotation: Tensor, n: int) -> Tensor:
+    """Pad the rotation to n / 2 pairs, for n neurons including their padding."""
     missing = n // 2 - len(rotation)
     return torch.nn.functional.pad(rotation, (0, 0, 0, missing)) if missing else rotation
 
@@ -88,7 +90,7 @@ def scores(q: Tensor, log_decay: Tensor | None) -> Tensor:
     heads, rows, chunks, size, n = q.shape
     tile = tile_for("scores", q)
     out = q.new_empty(*q.shape[:-1], size)
-    programs = heads * rows * chunks * _count(size, tile.m) * _count(size, tile.n)
+    programs = heads * rows * chunks * _cdiv(size, tile.m) * _cdiv(size, tile.n)
     _launch(
         "attention.scores", (programs,), q,
         _by_chunk(q, tile.m, tile.k), _by_chunk(q, tile.n, tile.k), _by_chunk(out, tile.m, tile.n),
@@ -108,7 +110,7 @@ def scan(
     if first is not None:
         first, last = first.contiguous(), first.new_empty(first.shape)
     _launch(
-        "attention.scan", (heads * rows * _count(n, tile.m) * _count(width, tile.n),), q,
+        "attention.scan", (heads * rows * _cdiv(n, tile.m) * _cdiv(width, tile.n),), q,
         _by_chunk(q, tile.k, tile.m), _by_chunk(values, tile.k, tile.n),
         _by_chunk(states, tile.m, tile.n), fade, first, last, heads, rows, chunks, size, n, width,
         REVERSE=reverse, BM=tile.m, BN=tile.n, BK=tile.k,
@@ -119,7 +121,7 @@ def scan(
 
 def normalize(a: Tensor, width: int, scale: float, dtype: torch.dtype) -> Tensor:
     out = a.new_empty(a.shape, dtype=dtype)
-    _by_row("norms.normalize", width, a.contiguous(), out, scale)
+    _launch_norm("norms.normalize", width, a.contiguous(), out, scale)
     return out
 
 
@@ -130,14 +132,14 @@ def gate(
     tile, g = holding_tile("gate", x, width), torch.empty_like(x)
     tensors = _by_head(encoder_v, tile.k, tile.n), *(_by_head(t, tile.m, tile.n) for t in (x, g))
     keys = None if tokens is None else _tiled(tokens.view(1, 1, -1), 1, tile.m)
-    _walk("neurons.gate", tile, a, g, *tensors, keys, units, threshold(p), n)
+    _launch_projection("neurons.gate", tile, a, g, *tensors, keys, units, threshold(p), n)
     return g
 
 
 def sum_heads(parts: Tensor) -> Tensor:
     out = parts.new_empty(parts.shape[1:], dtype=torch.float32)
     _launch(
-        "norms.sum_heads", (_count(out.numel(), 1024),), out,
+        "norms.sum_heads", (_cdiv(out.numel(), 1024),), out,
         parts.contiguous(), out, out.numel(), H=len(parts), BLOCK=1024,
     )  # fmt: skip
     return out
@@ -148,13 +150,13 @@ def gate_backward(d_out: Tensor, decoder: Tensor, x: Tensor, g: Tensor) -> tuple
     d_x, d_y = torch.empty_like(x), torch.empty_like(x)
     tensors = (_by_head(t, tile.m, tile.n) for t in (x, g, d_x, d_y))
     weights = _by_head(decoder, tile.n, tile.k)
-    _walk("neurons.gate_backward", tile, d_out[None], d_x, weights, *tensors)
+    _launch_projection("neurons.gate_backward", tile, d_out[None], d_x, weights, *tensors)
     return d_x, d_y
 
 
 def normalize_backward(d_normed: Tensor, a: Tensor, width: int, scale: float) -> Tensor:
     d_a = torch.empty_like(d_normed)
-    _by_row("norms.normalize_backward", width, d_normed, a.contiguous(), d_a, scale)
+    _launch_norm("norms.normalize_backward", width, d_normed, a.contiguous(), d_a, scale)
     return d_a
 
 
@@ -162,7 +164,7 @@ def scores_backward(d_a: Tensor, values: Tensor, log_decay: Tensor | None) -> Te
     heads, rows, chunks, size, width = d_a.shape
     tile = tile_for("scores_backward", d_a)
     out = d_a.new_empty(*d_a.shape[:-1], size)
-    programs = heads * rows * chunks * _count(size, tile.m) ** 2
+    programs = heads * rows * chunks * _cdiv(size, tile.m) ** 2
     _launch(
         "attention.scores_backward", (programs,), out,
         _by_chunk(d_a, tile.m, tile.k), _by_chunk(values, tile.m, tile.k),
@@ -188,13 +190,14 @@ def encode_backward(
         for left, right in through_states
         for operand in (_by_chunk(left, tile.m, tile.k), _by_chunk(right, tile.n, tile.k))
     ]
-    count = heads * rows * chunks * _count(size, tile.m) * _count(n, tile.n)
-    programs = count if through_states else min(count, processors(q.device) * tile.crowd)
+    count = heads * rows * chunks * _cdiv(size, tile.m) * _cdiv(n, tile.n)
+    resident = gpu_of(q.device).processors * tile.occupancy
+    programs = count if through_states else min(count, resident)
     _launch(
         "neurons.encode_backward", (programs,), q,
         _by_chunk(d_scores, tile.m, tile.k), _by_chunk(q, tile.k, tile.n),
         *(operands or [None] * 4), *(_by_chunk(t, tile.m, tile.n // 2) for t in (d_x, out)),
-        _paired(rotation, n), n, size, chunks, count,
+        _padded_rotation(rotation, n), n, size, chunks, count,
         D=through_states[0][0].shape[-1] if through_states else 0,
         BM=tile.m, BN=tile.n, BK=tile.k,
         num_warps=tile.warps, num_stages=tile.stages,
@@ -204,24 +207,24 @@ def encode_backward(
 
 def residual(v: Tensor, out: Tensor) -> Tensor:
     after = v.new_empty(v.shape)
-    _by_row("norms.residual", v.shape[-1], v.contiguous(), out.contiguous(), after)
+    _launch_norm("norms.residual", v.shape[-1], v.contiguous(), out.contiguous(), after)
     return after
 
 
 def residual_backward(d_after: Tensor, v: Tensor, out: Tensor) -> list[Tensor]:
     inputs = (x.contiguous() for x in (d_after, v, out))
     gradients = [v.new_empty(v.shape), out.new_empty(v.shape)]
-    _by_row("norms.residual_backward", v.shape[-1], *inputs, *gradients)
+    _launch_norm("norms.residual_backward", v.shape[-1], *inputs, *gradients)
     return gradients
 
 
-def _over_neurons(kernel: str, x: Tensor, width: int, groups: int, *args: Any) -> Tensor:
+def _launch_token(kernel: str, x: Tensor, width: int, groups: int, *args: Any) -> Tensor:
     """Launch a kernel of `token.py` for x [B, H, n], and add its parts into [groups, D]."""
     rows, heads, n = x.shape
-    block = _power_of_two(width)
+    block = _next_power_of_2(width)
     elements, warps = TOKEN[kernel]
     neurons = min(max(2, elements // block), 128)
-    tiles = _count(n, neurons)
+    tiles = _cdiv(n, neurons)
     parts, total = x.new_empty(rows * heads * tiles, width), x.new_empty(groups, width)
     _launch(
         kernel, (rows * tiles, heads), x, *args, parts, rows, n, width,
@@ -229,8 +232,8 @@ def _over_neurons(kernel: str, x: Tensor, width: int, groups: int, *args: Any) -
     )  # fmt: skip
     count = len(parts) // groups
     _launch(
-        "token.add_parts", (groups, _count(width, 8)), x, parts, total, count, width,
-        BM=min(_power_of_two(count), 1024), BD=8, num_warps=8,
+        "token.add_parts", (groups, _cdiv(width, 8)), x, parts, total, count, width,
+        BM=min(_next_power_of_2(count), 1024), BD=8, num_warps=8,
     )  # fmt: skip
     return total
 
@@ -240,46 +243,46 @@ def token(v: Tensor, layer: Layer, before: Tensor, after: Tensor) -> Tensor:
     encoder, encoder_v, decoder = (matrix.contiguous() for matrix in layer[:3])
     x = v.new_empty(rows, heads, n, dtype=torch.float32)
     inputs = v.contiguous(), encoder, layer.rotation, layer.log_decay, before, after, x
-    a = _over_neurons("token.attend", x, width, rows * heads, *inputs)
+    a = _launch_token("token.attend", x, width, rows * heads, *inputs)
     if layer.sum_over_head is not None:
         a = layer.sum_over_head(a.view(rows, heads, 1, width)).contiguous()
-    return _over_neurons("token.emit", x, width, rows, a, x, encoder_v, decoder)
+    return _launch_token("token.emit", x, width, rows, a, x, encoder_v, decoder)
 
 
-def _pointwise(kernel: str, *args: Any) -> None:
+def _launch_pointwise(kernel: str, *args: Any) -> None:
     """Launch a kernel of `lowbit.py` over the neurons of its first tensor."""
     count, n = args[0].flatten(0, -2).shape
     block = _neuron_block(n)
     rows = 4096 // block
-    programs = _count(count, rows) * _count(n, block)
+    programs = _cdiv(count, rows) * _cdiv(n, block)
     _launch(kernel, (programs,), args[0], *args, count, n, BM=rows, BN=block)
 
 
 def _neuron_block(n: int) -> int:
-    return min(_power_of_two(n), 512)
+    return min(_next_power_of_2(n), 512)
 
 
 def prune(fired: Tensor, factor: Tensor | None, rows: Tensor, columns: Tensor) -> None:
     floors = rows.contiguous(), columns.contiguous()
-    _pointwise("lowbit.prune", fired, factor, *floors, rows[0].numel())
+    _launch_pointwise("lowbit.prune", fired, factor, *floors, rows[0].numel())
 
 
 def round_rows(g: Tensor, peak: Tensor, levels: int) -> Tensor:
     out = torch.empty_like(g)
-    _pointwise("lowbit.round_rows", g, peak.contiguous(), out, float(levels), peak.numel())
+    _launch_pointwise("lowbit.round_rows", g, peak.contiguous(), out, float(levels), peak.numel())
     return out
 
 
 def peaks(x: Tensor, g: Tensor) -> Tensor:
-    tiles = _count(x.shape[-1], _neuron_block(x.shape[-1]))
+    tiles = _cdiv(x.shape[-1], _neuron_block(x.shape[-1]))
     parts = x.new_empty(2, *x.shape[:-1], tiles, dtype=torch.float32)
-    _pointwise("lowbit.peaks", x, g, parts)
+    _launch_pointwise("lowbit.peaks", x, g, parts)
     return parts.amax(-1, keepdim=True)
 
 
 def pack(x: Tensor, g: Tensor, steps: Tensor) -> tuple[Tensor, Tensor]:
     x_codes, y_codes = (x.new_empty(x.shape, dtype=torch.uint8) for _ in range(2))
-    _pointwise("lowbit.pack", x, g, steps, x_codes, y_codes)
+    _launch_pointwise("lowbit.pack", x, g, steps, x_codes, y_codes)
     return x_codes, y_codes
 
 
@@ -287,12 +290,12 @@ def unpack(
     x_codes: Tensor, y_codes: Tensor, steps: Tensor, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     x, g = (x_codes.new_empty(x_codes.shape, dtype=dtype) for _ in range(2))
-    _pointwise("lowbit.unpack", x_codes, y_codes, steps, x, g)
+    _launch_pointwise("lowbit.unpack", x_codes, y_codes, steps, x, g)
     return x, g
 
 
 def rotate(x: Tensor, rotation: Tensor) -> Tensor:
     q = torch.empty_like(x)
-    rotation = _paired(rotation, x.shape[-1])
-    _pointwise("lowbit.rotate", x, q, rotation, x.shape[2] * x.shape[3])
+    rotation = _padded_rotation(rotation, x.shape[-1])
+    _launch_pointwise("lowbit.rotate", x, q, rotation, x.shape[2] * x.shape[3])
     return q

@@ -17,7 +17,7 @@ class Tile(NamedTuple):
     k: int
     warps: int
     stages: int
-    crowd: int = 2  # programs on each multiprocessor, for a kernel whose programs stay
+    occupancy: int = 2  # programs per multiprocessor, for a persistent kernel
 
 
 # The fastest found on an H200 for the paper's model. They need Hopper's 227 KiB of shared memory.
@@ -39,21 +39,12 @@ HOPPER_SMALL = HOPPER | {
     "scores": Tile(64, 64, 64, 4, 4),
     "gate": Tile(64, 64, 256, 4, 3),
     "gate_backward": Tile(64, 64, 256, 4, 3),
-    "encode_backward": Tile(64, 128, 32, 4, 3, crowd=4),
+    "encode_backward": Tile(64, 128, 32, 4, 3, occupancy=4),
 }
 PORTABLE = Tile(64, 128, 32, 4, 3)  # within the 99 KiB that every GPU since Ampere has
 FP32 = Tile(32, 32, 32, 4, 2)  # without tensor cores, operands live in registers
-# For one program: the elements of a matrix, and the warps.
+# For each program of a one-token kernel: the matrix elements that it takes, and its warps.
 TOKEN = {"token.attend": (8192, 2), "token.emit": (16384, 4)}
-
-
-def has_tma(device: torch.device) -> bool:
-    """Whether the GPU has the copy engine that tensor descriptors use."""
-    return gpu_of(device).capability >= 9
-
-
-def processors(device: torch.device) -> int:
-    return gpu_of(device).processors
 
 
 def tile_for(kernel: str, like: Tensor) -> Tile:
@@ -65,7 +56,7 @@ def tile_for(kernel: str, like: Tensor) -> Tile:
 
 
 def holding_tile(kernel: str, like: Tensor, width: int) -> Tile:
-    """The tile of a kernel whose programs hold their weights if k covers the width, D."""
+    """The tile for a kernel that keeps its weights loaded, if `width` (D) fits in k."""
     tile = tile_for(kernel, like)
     if width > tile.k:
         return tile_for("streamed", like)
@@ -76,7 +67,7 @@ def holding_tile(kernel: str, like: Tensor, width: int) -> Tile:
 def span(tiles: int, columns: int, device: torch.device) -> int:
     """How many of a column's tiles one program should take, so that all finish soonest."""
     is_small = tiles * columns * 64 * 64 <= SMALL_ELEMENTS
-    places = processors(device) * (2 if is_small else 1)
+    places = gpu_of(device).processors * (2 if is_small else 1)
 
     def time(each: int) -> int:
         programs = columns * -(-tiles // each)

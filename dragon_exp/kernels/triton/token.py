@@ -1,4 +1,4 @@
-"""Triton kernels for one token a row. They read the weights and ρ once, and write ρ once.
+"""Triton kernels for one token per row. They read the weights and ρ once, and write ρ once.
 
 A program owns BN neurons of one head and row, and writes its part of a sum over the neurons.
 `add_parts` adds the parts in a fixed order, which atomics would not.

@@ -8,23 +8,23 @@ from dragon_exp.models.dragon.model import Dragon
 
 
 def empty_activity(model: Dragon, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """[3, L, H, n]: for each neuron, its tokens with x > 0 and with g > 0, and its |ρ|² at the end.
+    """Zeros [3, L, H, n]. Per neuron: tokens with x > 0, tokens with g > 0, and final |ρ|².
 
-    Each is a sum, so ranks that hold other rows or other neurons add their tallies up.
+    All three are sums, so ranks with other rows or other neurons can add theirs together.
     """
     return torch.zeros(3, model.n_layer, model.n_head, model.head_size, device=device, dtype=dtype)
 
 
-def add_activity(tally: Tensor, model: Dragon, tokens: Tensor, state: State, piece: int) -> None:
-    """Count tokens [B, T] that follow `state`, which are read `piece` at a time."""
+def add_activity(totals: Tensor, model: Dragon, tokens: Tensor, state: State, piece: int) -> None:
+    """Add the activity on tokens [B, T] that follow `state`, reading `piece` tokens at a time."""
     heads, neurons = (slice(r.start, r.stop) for r in (model.share.heads, model.share.neurons))
-    active, gated, squares = tally[:, :, heads, neurons]
+    active, gated, squares = totals[:, :, heads, neurons]
 
-    def see(depth: int, x: Tensor, g: Tensor) -> None:
+    def observe(depth: int, x: Tensor, g: Tensor) -> None:
         active[depth] += (x > 0).sum((0, 2))
         gated[depth] += (g > 0).sum((0, 2))
 
     for part in tokens.split(piece, dim=1):
-        state = model.watch(part, state, see)
+        state = model.watch(part, state, observe)
     for depth, rho in enumerate(state.layers):
         squares[depth] += rho.float().square().sum((0, 3))

@@ -82,6 +82,6 @@ def to_state_dict(
 
 
 def _frequencies(neurons: int) -> Tensor:
-    """Turns a token, for each neuron of a head."""
+    """The rotary frequency of each neuron of a head, in turns per token."""
     pairs = torch.arange(neurons, dtype=torch.float64) // 2
     return (ROTARY_BASE ** (-2 * pairs / neurons) / math.tau).float().view(1, 1, 1, neurons)

@@ -16,13 +16,13 @@ from dragon_exp.kernels.layer import NORM_EPS, Layer, wide
 from dragon_exp.models.contracts import Stage
 from dragon_exp.models.dragon.model import Dragon
 
-RECENCY = 2.0  # what a candidate's score loses for each newer one
+RECENCY = 2.0  # subtracted from a candidate's score for each newer candidate
 
 Hook = Callable[[Tensor], Tensor]
 
 
 class BlockAttention(nn.Module):
-    """One module for all layers. Each parameter is read through a hook, the layout's."""
+    """Shared by all layers. Parameters are read through `read`, tensor parallelism's hook."""
 
     def __init__(self, width: int, heads: int, layers_per_block: int) -> None:
         super().__init__()
@@ -54,7 +54,7 @@ class BlockAttention(nn.Module):
     def extend(
         self, candidates: Tensor, entry: Tensor, count: int, v: Tensor, read: Hook
     ) -> Tensor:
-        """The stream once `entry` has made the history `count` entries long."""
+        """Append `entry`, the history's `count`-th, and return the new stream."""
         if count % self.layers_per_block == 0:
             finished = count // self.layers_per_block - 1
             mean = (candidates[finished:].sum(0) + entry) / self.layers_per_block
@@ -63,7 +63,7 @@ class BlockAttention(nn.Module):
 
 
 class BlockAttentionDragon(Dragon):
-    """`read`, `layer` and `write` hand on the whole stream in place of v."""
+    """A Dragon whose `read`, `layer` and `write` pass the whole stream in place of v."""
 
     def __init__(
         self, vocab_size: int, layers_per_block: int = 2, residual_heads: int = 4, **keys: Any

@@ -38,12 +38,12 @@ class DragonConfig(SizedModel):
 
     def flops_per_token(self, vocab_size: int, seq_len: int) -> int:
         d, n = self.n_embd, self.n_neurons
-        # Half the scores forward and one product backward; or, if less, a state read and written.
+        # The cheaper of two forms: through the causal half of the scores, or through the state.
         attention = min(3 * seq_len * (n + self.n_head * d), 12 * d * n)
         return self.n_layer * (18 * d * n + attention) + self._residual_flops() + 6 * d * vocab_size
 
     def _residual_flops(self) -> int:
-        """A key and a value for each candidate, a mix for each layer, a summary for each block."""
+        """Block attention: a key and value per candidate, a mix per layer, a summary per block."""
         if self.residual == "plain":
             return 0
         block = self.layers_per_block

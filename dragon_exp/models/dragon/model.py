@@ -43,7 +43,7 @@ class Dragon(StagedModel):
         self.executor, self.decay, self.quant = executor, decay, quant or QuantConfig()
         self.share = Share(range(n_head), range(n))
         self.lean = False  # recompute the neurons in the backward pass instead of keeping them
-        self.recompute_every = 0  # `advance` then keeps only one layer's input in so many
+        self.recompute_every = 0  # if set, `advance` saves one input per this many layers
         self._rounded: Matrices | None = None
 
         self.embed = Embedding(vocab_size, n_embd)
@@ -97,14 +97,14 @@ class Dragon(StagedModel):
         return self.write(v)
 
     def watch(
-        self, tokens: Tensor, state: State, see: Callable[[int, Tensor, Tensor], None]
+        self, tokens: Tensor, state: State, observe: Callable[[int, Tensor, Tensor], None]
     ) -> State:
-        """`advance` without dropout or logits. `see` gets each layer's depth, x and g."""
+        """`advance` without dropout or logits. `observe` gets each layer's depth, x and g."""
         executor, self.executor = self.executor, "dense"
         try:
             v = self.read(tokens)
             layers = self._layers(range(self.n_layer), tokens.shape[1], v, None, state.position)
-            watched = [layer._replace(see=partial(see, layer.depth)) for layer in layers]
+            watched = [layer._replace(observe=partial(observe, layer.depth)) for layer in layers]
             _, states = self._run_layers(v, watched, state.layers)
         finally:
             self.executor = executor
@@ -136,7 +136,7 @@ class Dragon(StagedModel):
 
     def prepare_for_run(self, lean: bool, device: torch.device) -> None:
         self.lean = lean
-        choose_executor(self.executor, device)  # tries Triton now, which a graph could not record
+        choose_executor(self.executor, device)  # probes Triton now, not during a capture
 
     def initial_state(self, rows: int) -> State:
         shape = (rows, len(self.share.heads), len(self.share.neurons), self.n_embd)
@@ -199,7 +199,7 @@ class Dragon(StagedModel):
     def _layers(
         self, indices: range, length: int, v: Tensor, keys: Tensor | None, start: Tensor | int = 0
     ) -> list[Layer]:
-        """What these layers need for a pass. All but the dropout keys is made once, and shared."""
+        """The arguments of these layers for one pass. They share all but their dropout keys."""
         executor = get_executor(self.executor, v)
         matrices, rounded = self._matrices(), None
         if executor.reads_rounded:

@@ -1,4 +1,4 @@
-"""Import and start DeepSpeed as a guest: the process group, the batches and the clip are ours."""
+"""Import and start DeepSpeed. We keep control of the process group, batches and clipping."""
 
 import io
 import logging
@@ -46,7 +46,7 @@ def start_engine(
     settings = {
         "train_batch_size": batch_size,
         "train_micro_batch_size_per_gpu": layout.micro_batch_size,
-        # Its clip is on by default, and in a pipeline it counts only the first stage.
+        # DeepSpeed clips by default, and in a pipeline takes the norm of the first stage only.
         "gradient_clipping": 0.0,
         "steps_per_print": sys.maxsize,
         "zero_allow_untested_optimizer": True,

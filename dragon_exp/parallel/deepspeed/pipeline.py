@@ -1,4 +1,4 @@
-"""`deepspeed_pipeline`: DeepSpeed's 1F1B engine computes the gradients, and nothing more."""
+"""`deepspeed_pipeline`: DeepSpeed's 1F1B engine computes the gradients, but does not update."""
 
 import io
 import itertools
@@ -22,8 +22,8 @@ class _Stage(nn.Module):
         return self.run(x)
 
 
-class _Collector(torch.optim.Optimizer):
-    """The engine ends a batch by stepping and then clearing the gradients. This keeps them."""
+class _GradientKeeper(torch.optim.Optimizer):
+    """A stand-in optimizer that keeps the gradients, which the engine clears after its step."""
 
     def __init__(self, parameters: list[nn.Parameter]) -> None:
         super().__init__(parameters, {})
@@ -32,7 +32,7 @@ class _Collector(torch.optim.Optimizer):
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
         self.kept = {p: p.grad for p in self.param_groups[0]["params"]}
 
-    def give_back(self) -> None:
+    def restore(self) -> None:
         for parameter, gradient in self.kept.items():
             parameter.grad = gradient
         self.kept = {}
@@ -51,22 +51,22 @@ class DeepSpeedPipelineStrategy(PipelineStrategy):
                 topology=topology,
                 partition_method="uniform",
             )
-        self._collector = _Collector(list(held.values()))
+        self._keeper = _GradientKeeper(list(held.values()))
         batch_size = self.config.data.batch_size
-        self._engine = start_engine(deepspeed, module, self._collector, layout, batch_size)
+        self._engine = start_engine(deepspeed, module, self._keeper, layout, batch_size)
         self._engine.pipeline_enable_backward_allreduce = False  # the base class sums replicas
         return held
 
     def _forward(self, x: Tensor) -> Tensor:
-        # A stage meets its micro-batches in order. The engine divides the loss by their number.
+        # A stage runs its micro-batches in order. The engine divides the loss by their number.
         scale = self._scale * self.micro_batches
-        return self.forward_span(self.stage, x if self.stage else None, next(self._order), scale)
+        return self.forward_span(self.stage, x, next(self._order), scale)
 
     def run_schedule(self, scale: float) -> None:
         self._scale, self._order = scale, itertools.count()
         nothing = torch.zeros(1, dtype=torch.long, device=self.root_device)
         self._engine.train_batch(itertools.repeat((nothing, nothing)))
-        self._collector.give_back()
+        self._keeper.restore()
 
     def close(self) -> None:
         self._engine.destroy()

@@ -1,6 +1,6 @@
-"""Imported by the fork server, to do once what would cost each DeepSpeed rank seconds."""
+"""The fork server imports this once, which saves each DeepSpeed rank seconds."""
 
 import deepspeed
-import deepspeed.runtime.zero.muon.muon_optimizer  # ZeRO imports this, and it torch's compiler
+import deepspeed.runtime.zero.muon.muon_optimizer  # slow: it loads torch's compiler, for ZeRO
 
 _ = deepspeed.ops.__compatible_ops__  # the first read probes the machine

@@ -1,7 +1,7 @@
 """DeepSpeed ZeRO 1, 2 and 3.
 
-This file alone reads the engine's inner tensors. Its public accessors gather every gradient on
-every rank and cannot set optimizer state before a step; the layout tests fail if these move.
+Only this file reads the engine's private tensors, and the layout tests fail if they move. The
+public accessors gather every gradient on every rank, and cannot set optimizer state before a step.
 """
 
 from collections.abc import Sequence
@@ -21,12 +21,12 @@ from dragon_exp.parallel.deepspeed.engine import import_deepspeed, start_engine
 
 
 def bucket_size(sizes: Sequence[int]) -> int:
-    """In elements. The default buckets take gigabytes, whatever the model's size."""
+    """Elements in a gradient bucket. DeepSpeed's default takes gigabytes for any model."""
     return max(*sizes, min(sum(sizes), 2**25))
 
 
 class ZeroStrategy(Strategy):
-    """Each parameter is an optimizer group of its own, so a rank's flat slice has one name."""
+    """Each parameter is its own optimizer group, so each flat slice belongs to one name."""
 
     def wrap(self, model: nn.Module) -> dict[str, nn.Parameter]:
         self._stage = cast(ZeroConfig, self.config.parallel).zero_stage
@@ -34,7 +34,7 @@ class ZeroStrategy(Strategy):
         self._host = {"device": "cpu", "pin_memory": self.root_device.type == "cuda"}
         if self._stage < 3:
             return super().wrap(model)
-        # The engine would first put the whole model on the device, and only then cut it.
+        # The engine would first put the whole model on the device, and only then shard it.
         on_host = "parameters" in self.offloaded
         for parameter in model.parameters():
             self.fill([parameter])
@@ -81,7 +81,7 @@ class ZeroStrategy(Strategy):
         return optimizer
 
     def set_trainable(self, names: Sequence[str]) -> None:
-        """The frozen set never changes under ZeRO: the config's checks see to that."""
+        """Nothing to do: `ZeroConfig.check` refuses to freeze or thaw in mid-run."""
 
     def pass_context(self, last: bool) -> AbstractContextManager[Any]:
         self._engine.set_gradient_accumulation_boundary(last)
@@ -95,7 +95,7 @@ class ZeroStrategy(Strategy):
 
     def gradients(self) -> list[tuple[Tensor, int]]:
         if "optimizer" in self.offloaded:
-            wait_for(self.root_device)  # for their copies to the host
+            wait_for(self.root_device)  # until the gradients have been copied to the host
             return [(cast(Tensor, x.grad), 1) for x in self._slices.values()]
         return [(x, 1) for parts in self._zero.averaged_gradients.values() for x in parts]
 
@@ -104,7 +104,7 @@ class ZeroStrategy(Strategy):
 
     def discard(self) -> None:
         self._engine.step()  # it skips the update when the gradients are not finite
-        if "optimizer" in self.offloaded:  # no pass overwrites their padding
+        if "optimizer" in self.offloaded:  # no pass would overwrite a NaN in the slices' padding
             torch._foreach_zero_([gradient for gradient, _ in self.gradients()])
 
     def close(self) -> None:
@@ -116,7 +116,7 @@ class ZeroStrategy(Strategy):
 
     def whole(self, name: str, tensor: Tensor) -> Tensor:
         shape = self.shapes[name]
-        return self._peers.join(tensor.to(self.root_device), 0)[: shape.numel()].view(shape)
+        return self._peers.all_gather(tensor.to(self.root_device), 0)[: shape.numel()].view(shape)
 
     def part(self, name: str, whole: Tensor) -> Tensor:
         padding = len(self._slices[name]) * self.world_size - whole.numel()

@@ -1,4 +1,8 @@
-"""What the pipeline layouts share: who holds which layers, and all but the schedule itself."""
+"""What all pipelines share: the split of the layers, gradient sums and validation.
+
+A span is a range of consecutive stages of the model. Each rank runs one span, or several under
+`interleaved`. A subclass supplies the schedule.
+"""
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
@@ -21,7 +25,7 @@ from dragon_exp.step.gradients import MicroBatch, Sums, add_up
 
 
 def cut_stages(layers: int, count: int) -> list[range]:
-    """Consecutive spans of a model's stages, the earliest taking the remainder of the layers.
+    """Split a model's stages into `count` spans. Earlier spans take the leftover layers.
 
     The first span also has the input stage, and the last the output stage.
     """
@@ -35,7 +39,7 @@ class Traffic(NamedTuple):
     """Bytes between two spans for one micro-batch: the activations, and their gradient."""
 
     sent: int
-    saved: int  # by the cache of summaries
+    saved: int  # not sent, because the receiver had cached those summaries
 
 
 class PipelineStrategy(Strategy):
@@ -64,7 +68,7 @@ class PipelineStrategy(Strategy):
             )
 
     def run_schedule(self, scale: float) -> None:
-        """Call `forward_span` for each span and micro-batch, and go backward."""
+        """Call `forward_span` for each span and micro-batch, and run the backward passes."""
         raise NotImplementedError
 
     def distribute(self, model: nn.Module) -> dict[str, nn.Parameter]:
@@ -91,9 +95,9 @@ class PipelineStrategy(Strategy):
                 parameter.requires_grad_(False).data = parameter.new_empty(0)
         self.fill(model.parameters())
         model.to(self.root_device)
-        # One sum covers both a parameter's stages and its replicas.
-        self._sharers = {
-            holders: self.ranks.group(
+        # One all-reduce covers every stage and every replica that holds a parameter.
+        self._groups = {
+            holders: dist.new_group(
                 [r for r in range(layout.world) if r % layout.stages in holders]
             )
             for holders in sorted(set(self._holders.values()))
@@ -101,9 +105,9 @@ class PipelineStrategy(Strategy):
         return held
 
     def forward_span(self, index: int, x: Tensor | None, micro_batch: int, scale: float) -> Tensor:
-        """The activations to send on or, from the last span, the loss to go backward from."""
-        with self.saving():
-            out = self._pass(index, x, self._batches[micro_batch], micro_batch)
+        """The activations to send on, or the last span's loss. The first span ignores `x`."""
+        with self.activation_context():
+            out = self._pass(index, x if index else None, self._batches[micro_batch], micro_batch)
         if isinstance(out, Sums):
             self._sums[micro_batch] = out._replace(loss=out.loss.detach())
             out = out.loss * scale
@@ -111,7 +115,7 @@ class PipelineStrategy(Strategy):
             whole, out = out, self._cache.shorten(index, micro_batch, out)
             saved = whole.nbytes - out.nbytes
             self._traffic[index, micro_batch] = Traffic(2 * out.nbytes, 2 * saved)
-        # The schedule goes backward from a first span even when all of it is frozen.
+        # The schedule runs a backward pass through the first span, even if it is all frozen.
         return out if out.requires_grad else out.requires_grad_().clone()
 
     def _pass(
@@ -129,7 +133,7 @@ class PipelineStrategy(Strategy):
         return (out.to(DTYPES[narrow]) if narrow else out).contiguous()
 
     def traffic(self) -> list[Traffic]:
-        """Each message that this rank sent on in the last step."""
+        """The size of each message that this rank sent forward in the last step."""
         return list(self._traffic.values())
 
     def backward_passes(self, batches: Sequence[MicroBatch], scale: float) -> Sums:
@@ -140,14 +144,14 @@ class PipelineStrategy(Strategy):
             if parameter.requires_grad and self.copies(name) > 1:
                 if parameter.grad is None:
                     parameter.grad = torch.zeros_like(parameter)
-                group = self._sharers[self._holders[name]]
+                group = self._groups[self._holders[name]]
                 pending.append(dist.all_reduce(parameter.grad, group=group, async_op=True))
         for work in pending:
             work.wait()
         return add_up(self._sums.values(), self.root_device)
 
     def evaluate(self, batch: MicroBatch) -> Sums | None:
-        """The engines fix their shapes and counts, which validation's last batch does not keep."""
+        """Bypasses the engines: they need fixed shapes, and the last batch may be smaller."""
         first = self.global_rank - self.stage
         previous, following = (first + (self.stage + by) % self.layout.stages for by in (-1, 1))
         for index in self.own_spans:

@@ -1,4 +1,4 @@
-"""A pipeline rank's cache of block summaries, for its later spans of the same micro-batch."""
+"""Caches block summaries on a pipeline rank, so that it receives each only once."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -10,17 +10,17 @@ from dragon_exp.models.contracts import Summarizing
 
 
 def held_counts(model: nn.Module, spans: Sequence[range], stages: int) -> list[int]:
-    """For each span, the summaries that its rank has from its span before."""
+    """For each span, how many summaries its rank already has from its previous span."""
     if not isinstance(model, Summarizing):
         return [0] * len(spans)
     return [0] * stages + [model.summaries_after(span[-1]) for span in spans[:-stages]]
 
 
 class SummaryCache:
-    """Takes out of a message what its receiver has, and puts it back there.
+    """The sender drops the summaries that the receiver has, and the receiver restores them.
 
-    A later span goes backward before an earlier one. So the gradient of a kept summary waits on
-    its rank, and travels on with the earlier span's.
+    A later span runs its backward pass before an earlier one. So a cached summary's gradient stays
+    on its rank, and is added to the earlier span's.
     """
 
     def __init__(self, held: Sequence[int], stages: int) -> None:
@@ -28,13 +28,13 @@ class SummaryCache:
         self._kept: dict[tuple[int, int], Tensor] = {}  # by the span that needs it, and micro-batch
 
     def complete(self, span: int, micro_batch: int, message: Tensor) -> Tensor:
-        """The span's whole input."""
+        """The span's whole input: the cached summaries, then the message."""
         if not self.held[span]:
             return message
         return torch.cat([self._kept.pop((span, micro_batch)), message])
 
     def shorten(self, span: int, micro_batch: int, out: Tensor) -> Tensor:
-        """What to send of the span's output."""
+        """Cache what this rank's next span needs, and return the part of `out` to send."""
         later = span + self.stages
         if later < len(self.held) and self.held[later]:
             kept = out[: self.held[later]].detach().requires_grad_(out.requires_grad)
@@ -45,6 +45,6 @@ class SummaryCache:
 
 
 def _with_gradient_of(kept: Tensor, gradient: Tensor) -> Tensor:
-    if kept.grad is None:  # torch's schedules first go backward only to learn the shapes
+    if kept.grad is None:  # torch's schedules start with a backward pass that only finds shapes
         return gradient
     return torch.cat([gradient[: len(kept)] + kept.grad, gradient[len(kept) :]])

@@ -1,4 +1,4 @@
-"""The order in which a pipeline's stages work, and when. A backward pass takes two forward ones."""
+"""A model of a pipeline's schedule. A backward pass takes twice as long as a forward one."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -19,7 +19,7 @@ class Slot(NamedTuple):
 
 
 def stage_order(layout: Layout, stage: int, micro_batches: int) -> list[Action]:
-    """Some forward passes, then one of each kind in turn, then the backward passes left."""
+    """One stage's actions: warm-up forward passes, alternating passes, then backward ones."""
     stages, virtual = layout.stages, layout.virtual
     total, later = micro_batches * virtual, stages - 1 - stage
 
@@ -29,21 +29,21 @@ def stage_order(layout: Layout, stage: int, micro_batches: int) -> list[Action]:
         own = virtual - 1 - own if backward else own
         return Action(backward, own * stages + stage, group * stages + place)
 
-    ahead = {
+    warmup = {
         "gpipe": total,
         "deepspeed_pipeline": later,
         "interleaved": (virtual - 1) * stages + 2 * later,
     }[layout.name]
     return [
         action(index, backward)
-        for turn in range(total + ahead)
-        for index, backward in ((turn, False), (turn - ahead, True))
+        for turn in range(total + warmup)
+        for index, backward in ((turn, False), (turn - warmup, True))
         if 0 <= index < total
     ]
 
 
 def timeline(layout: Layout, layers: Sequence[int], micro_batches: int) -> list[list[Slot]]:
-    """Each stage's slots, for spans of so many layers. Messages take no time."""
+    """Each stage's slots. `layers` has each span's number of layers. Messages take no time."""
     orders = [stage_order(layout, stage, micro_batches) for stage in range(layout.stages)]
     rows: list[list[Slot]] = [[] for _ in orders]
     ends: dict[Action, int] = {}

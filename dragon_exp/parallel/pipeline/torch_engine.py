@@ -1,6 +1,5 @@
 """`gpipe` and `interleaved`, scheduled by torch.distributed.pipelining."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,12 +10,12 @@ from dragon_exp.parallel.pipeline.base import PipelineStrategy
 
 
 class _Span(nn.Module):
-    def __init__(self, run: Callable[[Tensor | None, int], Tensor]) -> None:
+    def __init__(self, strategy: "TorchPipelineStrategy", index: int) -> None:
         super().__init__()
-        self.run = run
+        self.strategy, self.index = strategy, index
 
     def forward(self, x: Tensor, micro_batch: Tensor) -> Tensor:
-        return self.run(x, int(micro_batch))
+        return self.strategy.forward_span(self.index, x, int(micro_batch), self.strategy.scale)
 
 
 class TorchPipelineStrategy(PipelineStrategy):
@@ -24,10 +23,10 @@ class TorchPipelineStrategy(PipelineStrategy):
         held = super().distribute(model)
         group = self.ranks.mesh(data=self.layout.data, stage=self.layout.stages).get_group("stage")
         stages: list[Any] = [
-            PipelineStage(self._span(index), index, len(self.spans), self.root_device, group=group)
+            PipelineStage(_Span(self, index), index, len(self.spans), self.root_device, group=group)
             for index in self.own_spans
         ]
-        # The last span scores its own output. Scaling would divide a shared gradient once a span.
+        # The last span returns the loss. `scale_grads` would divide a shared gradient per span.
         options: dict[str, Any] = {"loss_fn": lambda loss, _: loss, "scale_grads": False}
         self._schedule = (
             ScheduleGPipe(stages[0], self.micro_batches, **options)
@@ -36,13 +35,8 @@ class TorchPipelineStrategy(PipelineStrategy):
         )
         return held
 
-    def _span(self, index: int) -> _Span:
-        return _Span(
-            lambda x, micro: self.forward_span(index, x if index else None, micro, self._scale)
-        )
-
     def run_schedule(self, scale: float) -> None:
-        self._scale = scale
+        self.scale = scale
         # The schedule splits its arguments into micro-batches, and hands keywords to every span.
         numbers = torch.arange(self.micro_batches)
         inputs = [numbers] if self.stage == 0 else []

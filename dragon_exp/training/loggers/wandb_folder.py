@@ -43,7 +43,7 @@ class WandbFolder:
         return [segment for segment in offline if segment.is_dir() and not _is_synced(segment)]
 
     def drop_unfinished(self, run_id: str) -> None:
-        """A killed offline launch has lost an unknown number of rows, so they are logged again."""
+        """Drop the segments of killed offline launches. They may lack rows, so all are resent."""
         ours = re.compile(rf"offline-run-\d+_\d+-{re.escape(run_id)}(-\d+)?")
         for segment in self.path.glob("offline-run-*"):
             if ours.fullmatch(segment.name) and segment.name not in self.segments:

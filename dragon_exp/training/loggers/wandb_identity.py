@@ -1,4 +1,4 @@
-"""Which W&B run a run is, and the config that it shows there."""
+"""The id, name, project and config under which a run appears in W&B."""
 
 import hashlib
 import json
@@ -31,13 +31,13 @@ def identity(config: Config, folder: RunFolder, earlier: Mapping[str, Any]) -> d
         return where | labels | {"name": name, "config": shown}
     # W&B reads the agent's id, project and entity from the environment.
     if name == folder.path.name == os.environ["WANDB_RUN_ID"]:
-        name = _agents_point() or name
+        name = _name_from_agent() or name
     # The agent's keys are dotted, and its `optimizer: muon` would hide a nested node.
     return labels | {"name": name, "config": flattened(shown)}
 
 
 def _derived(config: Config, spec: Mapping[str, Any]) -> dict[str, Any]:
-    """What runs are filtered and grouped by, and no single key says."""
+    """Values to filter and group runs by, which no single config key gives."""
     keys = result_keys(config) | {"seed": None, "data": spec["data"]["fingerprint"]}
     return {
         "condition": hashlib.sha256(
@@ -49,8 +49,8 @@ def _derived(config: Config, spec: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _agents_point() -> str | None:
-    """A name from the values that the agent chose."""
+def _name_from_agent() -> str | None:
+    """A run name made of the values that a W&B sweep agent chose."""
     file = Path(os.environ.get("WANDB_SWEEP_PARAM_PATH", ""))
     chosen = yaml.safe_load(file.read_bytes()) if file.is_file() else {}
     point = {key: entry["value"] for key, entry in chosen.items() if isinstance(entry, dict)}

@@ -1,4 +1,4 @@
-"""Weights & Biases, as a copy of metrics.jsonl that can fail without harm."""
+"""The Weights & Biases logger. It copies metrics.jsonl, and its failure never stops a run."""
 
 import html
 import math
@@ -21,8 +21,8 @@ from dragon_exp.training.loggers.wandb_folder import sync_command
 if TYPE_CHECKING:
     from dragon_exp.training.loggers.wandb_session import WandbSession
 
-# In each row, and so in the summary: the step up to which W&B has every row. W&B's own `_step`
-# cannot say that. It also counts a callback's extra rows, and a resume drops it from the summary.
+# Logged in each row, so the summary has the step up to which W&B has every row. W&B's `_step` does
+# not serve: it counts a callback's extra rows too, and a resume drops it from the summary.
 _LOGGED_THROUGH = "logged_through"
 
 
@@ -41,8 +41,8 @@ class WandbLogger(RunLogger):
         self.logged = -1  # W&B has every row up to this step
         self.errors: dict[str, str] = {}  # the first of each kind
         self._repeated = -1  # a launch from an older checkpoint repeats the steps up to this one
-        self._waiting: list[dict[str, Any]] = []
-        self._waiting_step = -1
+        self._pending: list[dict[str, Any]] = []
+        self._pending_step = -1
         self._numbers_rows = True  # W&B's `_step` is our step, unless it may have run ahead
 
     @property
@@ -60,10 +60,9 @@ class WandbLogger(RunLogger):
         return self.run or DummyLogger().experiment
 
     def open(self) -> None:
-        with self._harmless():
-            from dragon_exp.training.loggers.wandb_session import (
-                WandbSession,  # wandb takes a second
-            )
+        with self._warn_on_error():
+            # Imported here, since wandb takes a second to load.
+            from dragon_exp.training.loggers.wandb_session import WandbSession
 
             self.session = WandbSession(self.config, self.folder)
             self.session.start()
@@ -105,9 +104,9 @@ class WandbLogger(RunLogger):
             return
         shown = dict(media or {}) | ({"sample": samples} if samples else {})
         for name, item in shown.items():
-            with self._harmless():
-                self._hold(step, {name: _shown(item)})
-        self._hold(step, {**row, _LOGGED_THROUGH: step})
+            with self._warn_on_error():
+                self._buffer(step, {name: _to_wandb(item)})
+        self._buffer(step, {**row, _LOGGED_THROUGH: step})
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         """For users' callbacks. These values go to W&B alone, by default at the current step."""
@@ -116,43 +115,43 @@ class WandbLogger(RunLogger):
         if self.run is None or now <= self._repeated:
             return
         if step == now > self.logged:
-            self._hold(step, dict(metrics))
+            self._buffer(step, dict(metrics))
         else:  # W&B cannot change a row, but charts use `step`, so another row does as well
             self.flush()
             self._send(0, [{**metrics, "step": step}])
 
-    def _hold(self, step: int, values: dict[str, Any]) -> None:
+    def _buffer(self, step: int, values: dict[str, Any]) -> None:
         self._send_before(step)
-        self._waiting_step = step
-        self._waiting.append(values | {"step": step})
+        self._pending_step = step
+        self._pending.append(values | {"step": step})
 
     def flush(self) -> None:
         """Send the values of earlier steps. W&B takes about a millisecond for a row."""
         self._send_before(self.current_step())
 
     def _send_before(self, step: float) -> None:
-        if self._waiting and self._waiting_step < step:
-            parts, self._waiting = self._waiting, []
-            # At an end, a step that has only a callback's values may yet get its row on resume.
+        if self._pending and self._pending_step < step:
+            parts, self._pending = self._pending, []
+            # On closing, a step with only a callback's values may still get its row on resume.
             if step < math.inf or any(_LOGGED_THROUGH in part for part in parts):
-                self.logged = self._waiting_step
+                self.logged = self._pending_step
             parts.sort(key=lambda part: _LOGGED_THROUGH in part)
             parts[-1][_LOGGED_THROUGH] = self.logged
-            self._send(self._waiting_step, parts)
+            self._send(self._pending_step, parts)
 
     def _send(self, step: int, parts: list[dict[str, Any]]) -> None:
-        """One row, in parts, so that a value which W&B rejects does not take the others along."""
+        """Send one row in parts, so that a value that W&B rejects does not lose the others."""
         # W&B drops a row below its own counter, which a callback's `wandb.log` moves too. The
         # public `run.step` asks the helper process, and would double the time of a row.
         number = max(step, getattr(self.run, "_local_step", 0)) if self._numbers_rows else None
         for part in parts:
-            with self._harmless():
+            with self._warn_on_error():
                 self.run.log(part, step=number, commit=part is parts[-1])
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
         """For users' callbacks. The run's own config is sent when it opens."""
         if self.run is not None:
-            with self._harmless():
+            with self._warn_on_error():
                 self.run.config.update(params, allow_val_change=True)
 
     def close(self, summary: Mapping[str, Any]) -> None:
@@ -161,15 +160,15 @@ class WandbLogger(RunLogger):
         if self.session.run is not None:
             self._send_before(math.inf)
             if self.session.options.log_model and summary.get("status") == "finished":
-                with self._harmless():
+                with self._warn_on_error():
                     self.session.log_best_checkpoint()
-            with self._harmless():
+            with self._warn_on_error():
                 self.session.finish(summary, self.logged)
         self.session.release()
         self.session = self.run = None
 
     @contextmanager
-    def _harmless(self) -> Iterator[None]:
+    def _warn_on_error(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
@@ -181,7 +180,7 @@ class WandbLogger(RunLogger):
                 )
 
 
-def _shown(item: Media | Sequence[Row]) -> Any:
+def _to_wandb(item: Media | Sequence[Row]) -> Any:
     import wandb
 
     match item:

@@ -51,7 +51,7 @@ class WandbSession:
             self._init("offline", identity(self.config, self.folder, self.files.address))
 
     def is_logged_in(self) -> bool:
-        """`wandb.login` says no beside an active run and under WANDB_MODE=offline, unasked."""
+        """`wandb.login` alone would say no beside an active run, or under WANDB_MODE=offline."""
         if wandb.run is not None:
             return not (wandb.run.offline or wandb.run.disabled)
         wandb.setup(wandb.Settings(mode="online", silent=True))
@@ -101,7 +101,7 @@ class WandbSession:
             artifact.wait(seconds + artifact.size / _SLOWEST_UPLOAD if seconds else None)
 
     def finish(self, summary: Mapping[str, Any], last_step: int) -> None:
-        """W&B shows any exit code but 0 as a failure, which a run that saved and stopped is not."""
+        """End the W&B run. A run that saved and stopped exits with 0, or W&B shows it as failed."""
         segment, offline = Path(self.run.dir).parent, self.run.offline
         best = {f"best/{key}": value for key, value in summary.get("best", {}).items()}
         state = {key: summary.get(key) for key in ("status", "stop_reason")}

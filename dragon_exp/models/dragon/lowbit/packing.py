@@ -43,7 +43,7 @@ def pack_weights(config: ModelConfig, weights: Mapping[str, Tensor]) -> dict[str
 
 
 def effective_weights(config: ModelConfig, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """A state dict with the values that the layers compute with, in place of the masters."""
+    """A state dict with each quantized matrix's dequantized values in place of its master."""
     found = dict(weights)
     for name in formats_of(config):
         found[name] = _quantized(config, name, found[name]).values().view_as(found[name])
@@ -56,9 +56,10 @@ def unpack_weights(
     source: object,
     into: ModelConfig | None = None,
 ) -> dict[str, Tensor]:
-    """Masters that quantize to exactly the stored codes and scales.
+    """Master weights that quantize to exactly the stored codes and scales.
 
-    For a model `into` in which a matrix is not ternary, that matrix is simply its values.
+    `into` is the model that will load them. A matrix that is not ternary there gets its dequantized
+    values.
     """
     weights = dict(packed)
     for name, kind in formats_of(config).items():
@@ -80,10 +81,10 @@ def unpack_weights(
 
 
 def _ternary_masters(codes: Tensor, scales: Tensor) -> Tensor:
-    """Weights with these signs whose mean magnitude is the scale.
+    """Weights with the signs of `codes`, whose mean magnitude is exactly the scale.
 
-    The values themselves would not do, since their zeros lower the mean. So the other weights
-    share the whole sum, rounded down, and one of them also takes what that rounding left over.
+    The dequantized values would not do, since their zeros lower the mean. So the nonzero weights
+    share the whole sum, rounded down, and the first of them also takes the remainder.
     """
     parts = codes.view(len(scales), -1)
     for part, scale in zip(parts, scales.flatten().tolist(), strict=True):
@@ -108,7 +109,7 @@ def _shape(config: ModelConfig, name: str) -> tuple[int, int, int]:
 
 
 def _packed_shapes(config: ModelConfig, name: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """Of the codes and of the scales."""
+    """The shapes of a matrix's codes and of its scales."""
     kind, (heads, inputs, outputs) = config.quant.formats[name], _shape(config, name)
     codes = (-(-heads * inputs * outputs * BITS[kind] // 8),)
     if kind in MEAN_SCALED:

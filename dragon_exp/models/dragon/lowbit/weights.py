@@ -9,12 +9,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dragon_exp.kernels import rounding as lowbit
+from dragon_exp.kernels import rounding
 from dragon_exp.kernels.layer import LowBit, Matrices, wide
 from dragon_exp.models.contracts import Share
 from dragon_exp.models.dragon.lowbit.config import MATRICES, MEAN_SCALED, QuantConfig
 
-LEVELS = {"ternary": 1, "binary": 1, **lowbit.LEVELS}
+LEVELS = {"ternary": 1, "binary": 1, **rounding.LEVELS}
 
 
 class Quantized(NamedTuple):
@@ -26,14 +26,12 @@ class Quantized(NamedTuple):
         return (self.codes / self.levels).mul_(self.scales)
 
 
-def by_head(name: str, matrix: Tensor, heads: int) -> Tensor:
-    return matrix.unflatten(0, (heads, -1)) if name == "decoder" else matrix
-
-
 def quantize(name: str, master: Tensor, quant: QuantConfig, share: Share) -> Quantized:
-    """A matrix's codes, and the scales that the whole matrix has on one device."""
+    """This rank's codes of a matrix. The scales are those of the whole, unsplit matrix."""
     kind = quant.formats[name]
-    w = by_head(name, master.detach().to(wide(master.dtype)), len(share.heads))
+    w = master.detach().to(wide(master.dtype))
+    if name == "decoder":
+        w = w.unflatten(0, (len(share.heads), -1))
     if kind in MEAN_SCALED:
         scales = _mean_magnitudes(w, quant.scale == "head", share)
     else:
@@ -48,7 +46,7 @@ def quantize(name: str, master: Tensor, quant: QuantConfig, share: Share) -> Qua
 
 
 def _mean_magnitudes(w: Tensor, per_head: bool, share: Share) -> Tensor:
-    # In fp64 the order of the sum is lost in rounding to fp32, so each layout has the same scale.
+    # Summed in fp64, the mean rounds to the same fp32 in any order, and so on every layout.
     dtype = w.dtype if w.device.type == "mps" else torch.float64  # MPS has no fp64
     sums = torch.stack([head.abs().sum(dtype=dtype) for head in w])
     parts = torch.stack((sums, torch.full_like(sums, w[0].numel())))
@@ -62,17 +60,15 @@ def _mean_magnitudes(w: Tensor, per_head: bool, share: Share) -> Tensor:
 def quantized_matrices(masters: Matrices, quant: QuantConfig, share: Share) -> Matrices:
     """Each matrix in its format. Gradients pass straight through to the masters."""
     matrices = list(masters)
-    for index, name in enumerate(MATRICES):
+    for index, (name, master) in enumerate(zip(MATRICES, masters, strict=True)):
         if name in quant.formats:
-            values = quantize(name, masters[index], quant, share).values()
-            matrices[index] = lowbit.straight_through(
-                masters[index], values.view_as(masters[index])
-            )
+            values = quantize(name, master, quant, share).values()
+            matrices[index] = rounding.straight_through(master, values.view_as(master))
     return matrices[0], matrices[1], matrices[2]
 
 
 def layer_options(quant: QuantConfig, share: Share) -> LowBit | None:
-    """What the executors need to know, or None if they may take their plain path."""
-    levels = lowbit.LEVELS.get(quant.activations, 0)
+    """How the executors must quantize activations, or None if they need not."""
+    levels = rounding.LEVELS.get(quant.activations, 0)
     coded = quant.saved == "int8" and torch.is_grad_enabled()
     return LowBit(levels, coded, share.largest) if levels or coded else None
