@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dragon_exp.kernels import rounding as lowbit
+from dragon_exp.kernels import rounding
 from dragon_exp.models.contracts import State
 from dragon_exp.models.dragon.lowbit.config import QuantConfig
 from tests.kernels.test_executors import CASES, Case, assert_within, errors, fast, gpu, results
@@ -40,14 +40,14 @@ def saved_bytes(case, model):
 def test_rounding_is_by_each_rows_own_peak():
     x = torch.tensor([[7.0, -3.4, 0.6], [-0.14, 0.051, 0.0], [0.0, 0.0, 0.0]])
     expected = [[7.0, -3.0, 1.0], [-0.14, 0.06, 0.0], [0.0, 0.0, 0.0]]
-    torch.testing.assert_close(lowbit.rounded(x, 7), torch.tensor(expected))
+    torch.testing.assert_close(rounding.rounded(x, 7), torch.tensor(expected))
 
 
 @given(st.lists(st.just(0.0) | st.floats(2**-60, 2**20, width=32), min_size=1, max_size=9))
 def test_a_code_keeps_the_relus_mask_and_is_within_half_a_step(values):
     x = torch.tensor(values)
-    step = lowbit.code_steps(lowbit.row_peaks(x))
-    decoded = lowbit.from_codes(lowbit.to_codes(x, step), step)
+    step = rounding.code_steps(rounding.row_peaks(x))
+    decoded = rounding.from_codes(rounding.to_codes(x, step), step)
     assert torch.equal(decoded > 0, x > 0)
     assert (decoded - x).abs().max() <= x.max() / 509
 

@@ -3,9 +3,6 @@
 Reads past an edge give zeros, writes there are dropped, and addresses have 64 bits.
 """
 
-# Triton reads a kernel's annotations, and cannot express a tile's type in them.
-# mypy: allow-untyped-defs
-
 from typing import Any
 
 import triton

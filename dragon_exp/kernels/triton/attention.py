@@ -1,8 +1,5 @@
 """Triton kernels of attention: a chunk's scores, their gradient, and ρ from chunk to chunk."""
 
-# Triton reads a kernel's annotations, and cannot express a tile's type in them.
-# mypy: allow-untyped-defs
-
 import triton
 import triton.language as tl
 

@@ -3,9 +3,6 @@
 `kernels/rounding.py` has the same arithmetic in PyTorch, with the reasons.
 """
 
-# Triton reads a kernel's annotations, and cannot express a tile's type in them.
-# mypy: allow-untyped-defs
-
 import triton
 import triton.language as tl
 

@@ -4,9 +4,6 @@ In `encode`, `gate` and `gate_backward` a program owns BN neurons of one head an
 tiles of BM tokens, so that its weights are loaded once.
 """
 
-# Triton reads a kernel's annotations, and cannot express a tile's type in them.
-# mypy: allow-untyped-defs
-
 import math
 
 import triton

@@ -1,8 +1,5 @@
 """Triton kernels on the residual stream. A norm's program takes BM rows of [count, D]."""
 
-# Triton reads a kernel's annotations, and cannot express a tile's type in them.
-# mypy: allow-untyped-defs
-
 import triton
 import triton.language as tl
 

@@ -4,9 +4,6 @@ A program owns BN neurons of one head and row, and writes its part of a sum over
 `add_parts` adds the parts in a fixed order, which atomics would not.
 """
 
-# Triton reads a kernel's annotations, and cannot express a tile's type in them.
-# mypy: allow-untyped-defs
-
 import triton
 import triton.language as tl
 
