@@ -132,7 +132,7 @@ def test_a_large_cache_is_read_only_after_a_change(tmp_path, monkeypatch):
     if not hasattr(process, "io_counters"):
         pytest.skip("this system does not count reads")
     for module in ("corpus", "sources"):
-        monkeypatch.setattr(f"dragon_exp.data.{module}.LARGE", size)
+        monkeypatch.setattr(f"dragon_exp.data.reading.{module}.LARGE", size)
     (text := tmp_path / "text.txt").write_bytes(b"abcd" * (size // 4))
 
     def read():
