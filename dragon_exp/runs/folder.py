@@ -124,12 +124,15 @@ class RunFolder:
 
     def check_usable(self, task_files: Sequence[str] = ()) -> None:
         """Refuse the folder if a run would overwrite files there that no run wrote."""
+        appended = [self.metrics_file, self.samples_file, self.log_file]
+        appended += map(self.path.joinpath, task_files)
+        if link := next(filter(Path.is_symlink, appended), None):  # the run may be someone else's
+            raise UsageError(f"{link} is a link, which a run would write through. Make it a file.")
         if self.spec_file.is_file():
             self.spec()
             return
         self.check_holds_no(*STATE_FILES)
-        ours = (self.config_file, self.summary_file, self.metrics_file, self.checkpoints)
-        for path in (*ours, self.samples_file, self.log_file, *map(self.path.joinpath, task_files)):
+        for path in (self.config_file, self.summary_file, self.checkpoints, *appended):
             if path.exists():
                 raise UsageError(f"{path} is not from a run of dragon_exp. Choose another run.dir.")
 

@@ -242,3 +242,14 @@ def test_a_trusted_config_may_bring_others(theirs, printed):
     Path("theirs/more.yaml").write_text("seed: 777")
     theirs(defaults=["_self_", "more"])
     assert printed("-cp", "theirs", "--trust-code")["seed"] == 777
+
+
+@pytest.mark.parametrize("name", ["train.log", "metrics.jsonl"])
+def test_a_run_does_not_write_through_a_link(lab, name):
+    file, mine = lab.train("trainer.stop_at=1").path / name, lab.folder / "mine.txt"
+    mine.write_text("mine\n")
+    file.unlink()
+    file.symlink_to(mine)
+    with pytest.raises(UsageError, match="is a link"):
+        lab.train()
+    assert mine.read_text() == "mine\n"
