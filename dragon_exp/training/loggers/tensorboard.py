@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import textwrap
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -37,7 +38,10 @@ class TensorBoardRunLogger(TensorBoardLogger, RunLogger):
     def open(self) -> None:
         start = self.folder.summary().get("step", 0)
         self.current_step = lambda: start
-        if any(self._progress_file.parent.glob("events.out.tfevents.*")):
+        if earlier := list(self._progress_file.parent.glob("events.out.tfevents.*")):
+            # TensorBoard reads the files in the order of their names, which count whole seconds.
+            if any(f".{int(time.time())}." in file.name for file in earlier):
+                time.sleep(1 - time.time() % 1)
             progress = {"step": start, "saved": False}  # for files that an older version wrote
             with suppress(OSError, ValueError):
                 progress = read_json(self._progress_file)

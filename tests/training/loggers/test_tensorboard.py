@@ -24,6 +24,8 @@ def test_what_a_callback_wrote_outlives_a_stop_a_failure_and_a_kill(lab):
         lab.train(*sparse, "parallel=ddp", "parallel.devices=1", *fault("SIGKILL", 11))
     run = lab.train(*sparse)
     assert written and all(file.read_bytes() == data for file, data in written.items())
+    seconds = [file.name.split(".")[3] for file in run.path.glob("tensorboard/events.*")]
+    assert len(set(seconds)) == 4  # one for each launch, or TensorBoard may mix up their order
     for tag in ("direct", "now", "narrow"):
         assert steps(run, tag) == list(range(1, 13)), tag
     assert steps(run, "train/loss") == list(run.series("train/loss"))
