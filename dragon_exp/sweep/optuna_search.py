@@ -43,7 +43,8 @@ def optuna_search(config: DictConfig, axes: Sequence[Axis], evaluate: Evaluate) 
         space |= {axis.key: _distribution_of(axis) for axis in axes}
         sampler, n_trials = _sampler(options), options["n_trials"]
         if is_grid := isinstance(sampler, partial):
-            grid = {key: _grid_values(key, each) for key, each in space.items()}
+            counts = {axis.key: len(axis.values or ()) for axis in axes}
+            grid = {key: _grid_values(key, each, counts.get(key)) for key, each in space.items()}
             sampler, n_trials = sampler(grid), min(n_trials, math.prod(map(len, grid.values())))
         custom = options.get("custom_search_space")
         suggest_more = custom and instantiate({"_target_": custom, "_partial_": True})
@@ -139,13 +140,15 @@ def _distribution_of(axis: Axis) -> Any:
     return _distribution(kind, **numbers, log=override.is_interval_sweep() and "log" in sweep.tags)
 
 
-def _grid_values(key: str, distribution: Any) -> Sequence[Any]:
+def _grid_values(key: str, distribution: Any, count: int | None) -> Sequence[Any]:
+    """`count` is how many values the range has, if an override gave it."""
     if isinstance(distribution, CategoricalDistribution):
         return distribution.choices
     low, step = distribution.low, distribution.step
     if step is None or distribution.log:
         raise UsageError(f"hydra/sweeper/sampler=grid cannot cover {key}. List its values.")
-    return [low + index * step for index in range(int((distribution.high - low) // step))]
+    count = count or int((distribution.high - low) // step)
+    return [low + index * step for index in range(count)]
 
 
 def _storage(given: str | dict[str, Any]) -> Any:

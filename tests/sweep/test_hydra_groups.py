@@ -67,6 +67,8 @@ def test_a_sampler_draws_its_random_trials_as_released(sampler):
 def test_the_grid_sampler_visits_each_point_once():
     points = proposed("hydra/sweeper/sampler=grid", "seed=range(0,2)", "optimizer=adamw,muon")
     assert sorted(map(values, points)) == ["0 adamw", "0 muon", "1 adamw", "1 muon"]
+    points = proposed("hydra/sweeper/sampler=grid", "seed=range(0,5,2)")
+    assert sorted(map(values, points)) == ["0", "2", "4"]
 
 
 def test_the_older_form_of_a_search_space():
