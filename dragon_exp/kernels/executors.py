@@ -47,6 +47,8 @@ def _can_fuse(device: torch.device) -> bool:
 def _triton_works(name: str) -> bool:
     """`auto` needs a Triton that can compile. `fused` can use cached kernels, or else raises."""
     if name not in _TRITON_WORKS:
+        if torch.compiler.is_compiling():  # the compiler needs Triton too, and reports its faults
+            return True
         problem = None
         if torch.cuda.is_available():
             problem = toolchain.build_problem() if name == "auto" else toolchain.load_problem()
