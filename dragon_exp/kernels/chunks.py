@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dragon_exp.kernels.function import ChunkedNeurons, Settings
-from dragon_exp.kernels.layer import Layer, round_matrices, wide
+from dragon_exp.kernels.layer import Operands, round_matrices, wide
 from dragon_exp.kernels.steps import get_steps
 
 # Triton's tile loads need every row to start on a 16-byte boundary.
@@ -29,21 +29,39 @@ def _padded(x: Tensor, *sizes: int) -> Tensor:
 
 
 def neurons(
-    v: Tensor, layer: Layer, state: Tensor | None = None, *, fused: bool
+    v: Tensor, operands: Operands, state: tuple[Tensor, ...] | None = None, *, fused: bool
+) -> tuple[Tensor, tuple[Tensor, ...] | None]:
+    """Map v [B, T, D] to concat_heads(g) · decoder, [B, T, D], and return the state after it.
+
+    The state is ρ [B, H, n, D] and, if the model has shifted heads, the last token's q
+    [B, H, n, 1]. Given None, it starts from zero and None is returned.
+    """
+    if operands.gate is not None or operands.shifted or len(state or ()) > 1:
+        raise NotImplementedError("The fast executors have no gate or shifted keys yet.")
+    out, last = _neurons(v, operands, state[0] if state else None, fused)
+    return out, None if last is None else (last,)
+
+
+def _neurons(
+    v: Tensor, operands: Operands, state: Tensor | None, fused: bool
 ) -> tuple[Tensor, Tensor | None]:
     rows, length, width = v.shape
-    heads, _, n = layer.encoder.shape
-    rounded = layer.rounded or round_matrices(layer.encoder, layer.encoder_v, layer.decoder)
-    log_decay = layer.log_decay
+    heads, _, n = operands.encoder.shape
+    rounded = operands.rounded or round_matrices(
+        operands.encoder, operands.encoder_v, operands.decoder
+    )
+    log_decay = operands.log_decay
     if log_decay is not None:
         log_decay = log_decay.to(wide(rounded[0].dtype)).contiguous()
 
-    if length == 1 and state is not None and layer.lowbit is None and _is_inference(layer):
+    if length == 1 and state is not None and operands.lowbit is None and _is_inference(operands):
         before = state.contiguous()
-        after = before if layer.in_place else torch.empty_like(before)
-        layer = Layer(*rounded, layer.rotation, log_decay, sum_over_head=layer.sum_over_head)
+        after = before if operands.in_place else torch.empty_like(before)
+        operands = Operands(
+            *rounded, operands.rotation, log_decay, sum_over_head=operands.sum_over_head
+        )
         with torch.autocast(v.device.type, enabled=False):
-            out = get_steps(fused).token(v[:, 0], layer, before, after)
+            out = get_steps(fused).token(v[:, 0], operands, before, after)
         return out[:, None].to(v.dtype), after
 
     # Padding changes nothing: a zero token or neuron has x = 0, and the norm is told the width.
@@ -57,18 +75,18 @@ def neurons(
         return *encoders, _padded(decoder.unflatten(0, (heads, n)), full_n, full_width)
 
     p, tokens, units = 0.0, None, None
-    if layer.dropout is not None:
-        p = layer.dropout.p
-        tokens = _padded(layer.dropout.token_keys, chunks * size).contiguous()
-        units = _padded(layer.dropout.unit_keys, full_n).contiguous()
+    if operands.dropout is not None:
+        p = operands.dropout.p
+        tokens = _padded(operands.dropout.token_keys, chunks * size).contiguous()
+        units = _padded(operands.dropout.unit_keys, full_n).contiguous()
 
     out, last = ChunkedNeurons.apply(
         _padded(v, chunks * size, full_width).unflatten(1, (chunks, size)),
-        *shaped(layer.encoder, layer.encoder_v, layer.decoder),
+        *shaped(operands.encoder, operands.encoder_v, operands.decoder),
         log_decay,
         None if state is None else _padded(state, full_n, full_width),
-        (*shaped(*rounded), layer.rotation, tokens, units),
-        Settings(length, width, p, fused, layer.sum_over_head, layer.lowbit),
+        (*shaped(*rounded), operands.rotation, tokens, units),
+        Settings(length, width, p, fused, operands.sum_over_head, operands.lowbit),
     )
     out = _trimmed(out.view(rows, chunks * size, full_width), length, width).to(v.dtype)
     return out, None if state is None else _trimmed(last, n, width)
@@ -79,5 +97,7 @@ def _trimmed(x: Tensor, height: int, width: int) -> Tensor:
     return x if x.shape[-2:] == (height, width) else x[..., :height, :width]
 
 
-def _is_inference(layer: Layer) -> bool:
-    return layer.dropout is None and not (torch.is_grad_enabled() or torch.compiler.is_compiling())
+def _is_inference(operands: Operands) -> bool:
+    return operands.dropout is None and not (
+        torch.is_grad_enabled() or torch.compiler.is_compiling()
+    )

@@ -17,9 +17,9 @@ from dragon_exp.kernels.triton.gpu import is_assumed
 
 class Executor(NamedTuple):
     neurons: layer.Neurons
-    rotation: Callable[..., Tensor] = layer.rotation_table  # makes `Layer.rotation`
+    rotation: Callable[..., Tensor] = layer.rotation_table  # makes `Operands.rotation`
     residual: Callable[[Tensor, Tensor], Tensor] = layer.residual
-    reads_rounded: bool = False  # whether the executor uses `Layer.rounded`
+    reads_rounded: bool = False  # whether the executor uses `Operands.rounded`
 
 
 EXECUTORS = {

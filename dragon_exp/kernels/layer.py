@@ -6,7 +6,7 @@ n count only what this rank holds.
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -28,7 +28,7 @@ class LowBit(NamedTuple):
     largest: Callable[[Tensor], Tensor]  # the maximum over the ranks that split the neurons
 
 
-class Layer(NamedTuple):
+class Operands(NamedTuple):
     """Everything a layer needs besides its input and its state."""
 
     encoder: Tensor  # [H, D, n]
@@ -46,20 +46,13 @@ class Layer(NamedTuple):
     # `dense` and `recurrent` call this with x and g, both [B, H, T, n].
     observe: Callable[[Tensor, Tensor], None] | None = None
     lowbit: LowBit | None = None
+    # ℓ [B, H, T], fp32 or wider, in place of `log_decay`: ρ ← e^ℓ ρ before a token reads it.
+    gate: Tensor | None = None
+    shifted: int = 0  # on this many of the last heads, a token's key is the query before it
 
 
-class Neurons(Protocol):
-    """The neurons' part of a Dragon layer: from v to concat_heads(g) · decoder."""
-
-    def __call__(
-        self, v: Tensor, layer: Layer, state: Tensor | None = None
-    ) -> tuple[Tensor, Tensor | None]:
-        """Map v [B, T, D] to [B, T, D].
-
-        `state` is ρ [B, H, n, D] before the first token. Given one, the executor returns ρ after
-        the last; given None, it starts from zero and returns None.
-        """
-
+# The neurons' part of a layer: (v, operands, state) -> (concat_heads(g) · decoder, state)
+Neurons = Callable[[Tensor, Operands, Any], tuple[Tensor, Any]]
 
 # (q [B, H, T, n], v [B, 1, T, D], log γ [H], ρ [B, H, n, D]) -> (a [B, H, T, D], ρ)
 Attention = Callable[[Tensor, Tensor, Tensor | None, Tensor | None], tuple[Tensor, Tensor | None]]

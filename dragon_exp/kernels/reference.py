@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from dragon_exp.kernels.dropout import keep_mask
-from dragon_exp.kernels.layer import Attention, Layer, norm, rope
+from dragon_exp.kernels.layer import Attention, Operands, norm, rope
 from dragon_exp.kernels.lowbit import reference as lowbit_reference
 
 
 def neurons(
-    attend: Attention, v: Tensor, layer: Layer, state: Tensor | None
+    attend: Attention, v: Tensor, layer: Operands, state: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
     """The neurons' part of the layer, with `attend` as its attention."""
     if layer.lowbit is not None:
@@ -74,9 +74,11 @@ def _without_fp16(
         return attend(q.float(), v.float(), log_decay, None if state is None else state.float())
 
 
-def dense(v: Tensor, layer: Layer, state: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+def dense(v: Tensor, layer: Operands, state: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
     return neurons(partial(_without_fp16, dense_attention), v, layer, state)
 
 
-def recurrent(v: Tensor, layer: Layer, state: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+def recurrent(
+    v: Tensor, layer: Operands, state: Tensor | None = None
+) -> tuple[Tensor, Tensor | None]:
     return neurons(partial(_without_fp16, recurrent_attention), v, layer, state)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from dragon_exp.kernels import torch_steps
-from dragon_exp.kernels.layer import Layer
+from dragon_exp.kernels.layer import Operands
 from dragon_exp.kernels.triton import steps as triton_steps
 
 
@@ -69,7 +69,7 @@ class Steps(Protocol):
     ) -> Tensor:
         """The gradient before x's relu, from d_x and dq = d_scores · q + Σ rows · statesᵀ."""
 
-    def token(self, v: Tensor, layer: Layer, before: Tensor, after: Tensor) -> Tensor:
+    def token(self, v: Tensor, operands: Operands, before: Tensor, after: Tensor) -> Tensor:
         """The layer for one token a row, v [B, D]. ρ goes to `after`, which may be `before`."""
 
     # The rest are for low-bit activations. Peaks and steps are [..., 1], in fp32 or wider.

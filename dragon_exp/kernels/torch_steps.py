@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dragon_exp.kernels import rounding
 from dragon_exp.kernels.dropout import keep_mask
-from dragon_exp.kernels.layer import NORM_EPS, Layer, norm, rope, wide
+from dragon_exp.kernels.layer import NORM_EPS, Operands, norm, rope, wide
 
 
 def product(a: Tensor, b: Tensor) -> Tensor:
@@ -133,18 +133,18 @@ def encode_backward(
     return _where_positive_(torch.view_as_real(turned).flatten(-2).add_(d_x).to(x.dtype), x)
 
 
-def token(v: Tensor, layer: Layer, before: Tensor, after: Tensor) -> Tensor:
-    v = v.to(layer.encoder.dtype)
-    x = torch.bmm(v.expand(len(layer.encoder), *v.shape), layer.encoder).relu_()  # [H, B, n]
-    q = rope(x.to(before.dtype), layer.rotation).transpose(0, 1)[:, :, None]
+def token(v: Tensor, operands: Operands, before: Tensor, after: Tensor) -> Tensor:
+    v = v.to(operands.encoder.dtype)
+    x = torch.bmm(v.expand(len(operands.encoder), *v.shape), operands.encoder).relu_()  # [H, B, n]
+    q = rope(x.to(before.dtype), operands.rotation).transpose(0, 1)[:, :, None]
     a = q @ before
     torch.addcmul(before, q.mT, v[:, None, None], out=after)
-    if layer.log_decay is not None:
-        after *= layer.log_decay.exp()[:, None, None]
-    if layer.sum_over_head is not None:
-        a = layer.sum_over_head(a)
-    g = torch.bmm(norm(a)[:, :, 0].transpose(0, 1).to(x.dtype), layer.encoder_v).relu_().mul_(x)
-    return g.transpose(0, 1).flatten(1) @ layer.decoder
+    if operands.log_decay is not None:
+        after *= operands.log_decay.exp()[:, None, None]
+    if operands.sum_over_head is not None:
+        a = operands.sum_over_head(a)
+    g = torch.bmm(norm(a)[:, :, 0].transpose(0, 1).to(x.dtype), operands.encoder_v).relu_().mul_(x)
+    return g.transpose(0, 1).flatten(1) @ operands.decoder
 
 
 def prune(fired: Tensor, factor: Tensor | None, rows: Tensor, columns: Tensor) -> None:

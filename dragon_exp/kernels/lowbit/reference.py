@@ -10,12 +10,12 @@ from torch import Tensor
 
 from dragon_exp.kernels import rounding
 from dragon_exp.kernels.dropout import keep_mask
-from dragon_exp.kernels.layer import Attention, Layer, norm, rope
+from dragon_exp.kernels.layer import Attention, Operands, norm, rope
 from dragon_exp.kernels.rounding import straight_through
 
 
 def neurons(
-    attend: Attention, v: Tensor, layer: Layer, state: Tensor | None
+    attend: Attention, v: Tensor, layer: Operands, state: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
     assert layer.lowbit is not None
     levels, coded, largest = layer.lowbit
@@ -61,7 +61,7 @@ def _activate(inputs: Tensor, matrices: Tensor, levels: int) -> Tensor:
     return fired * (fired >= rows * columns[:, None])
 
 
-def _recoded(x: Tensor, layer: Layer) -> Tensor:
+def _recoded(x: Tensor, layer: Operands) -> Tensor:
     assert layer.lowbit is not None
     peaks = rounding.row_peaks(x)
     step = rounding.code_steps(layer.lowbit.largest(peaks) if layer.sum_over_head else peaks)

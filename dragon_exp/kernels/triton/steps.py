@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dragon_exp.kernels.dropout import threshold
-from dragon_exp.kernels.layer import Layer
+from dragon_exp.kernels.layer import Operands
 from dragon_exp.kernels.triton.gpu import gpu_of, is_assumed
 from dragon_exp.kernels.triton.tiles import TOKEN, Tile, holding_tile, span, tile_for
 
@@ -238,14 +238,14 @@ def _launch_token(kernel: str, x: Tensor, width: int, groups: int, *args: Any) -
     return total
 
 
-def token(v: Tensor, layer: Layer, before: Tensor, after: Tensor) -> Tensor:
+def token(v: Tensor, operands: Operands, before: Tensor, after: Tensor) -> Tensor:
     rows, heads, n, width = before.shape
-    encoder, encoder_v, decoder = (matrix.contiguous() for matrix in layer[:3])
+    encoder, encoder_v, decoder = (matrix.contiguous() for matrix in operands[:3])
     x = v.new_empty(rows, heads, n, dtype=torch.float32)
-    inputs = v.contiguous(), encoder, layer.rotation, layer.log_decay, before, after, x
+    inputs = v.contiguous(), encoder, operands.rotation, operands.log_decay, before, after, x
     a = _launch_token("token.attend", x, width, rows * heads, *inputs)
-    if layer.sum_over_head is not None:
-        a = layer.sum_over_head(a.view(rows, heads, 1, width)).contiguous()
+    if operands.sum_over_head is not None:
+        a = operands.sum_over_head(a.view(rows, heads, 1, width)).contiguous()
     return _launch_token("token.emit", x, width, rows, a, x, encoder_v, decoder)
 
 

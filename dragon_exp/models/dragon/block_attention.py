@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dragon_exp.kernels.layer import NORM_EPS, Layer, wide
+from dragon_exp.kernels.layer import NORM_EPS, Operands, wide
 from dragon_exp.models.contracts import Stage
 from dragon_exp.models.dragon.model import Dragon
 
@@ -76,7 +76,7 @@ class BlockAttentionDragon(Dragon):
         return self.residual.extend(v.new_empty(0, *v.shape), v, 1, v, self.share.per_token)
 
     def layer(
-        self, v: Tensor, layer: Layer, state: Tensor | None = None
+        self, v: Tensor, layer: Operands, state: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:
         before = self.residual.mix(v, self.share.per_token)
         after, state = super().layer(before, layer, state)

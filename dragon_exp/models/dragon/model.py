@@ -7,6 +7,7 @@ Every layer applies the same three matrices. The neurons' part of a layer is in
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -16,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from dragon_exp.kernels import dropout
 from dragon_exp.kernels.embedding import Embedding
 from dragon_exp.kernels.executors import choose_executor, get_executor
-from dragon_exp.kernels.layer import ROTARY_BASE, Layer, Matrices, norm, round_matrices, wide
+from dragon_exp.kernels.layer import ROTARY_BASE, Matrices, Operands, norm, round_matrices, wide
 from dragon_exp.models.base import INIT_STD, StagedModel
 from dragon_exp.models.contracts import Share, SplitAxes, Stage, State
 from dragon_exp.models.dragon.lowbit.config import MATRICES, QuantConfig
@@ -126,7 +127,7 @@ class Dragon(StagedModel):
         return self.share.scatter(norm(self.embed(tokens)))
 
     def layer(
-        self, v: Tensor, layer: Layer, state: Tensor | None = None
+        self, v: Tensor, layer: Operands, state: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:
         """v ← norm(v + norm(neurons(v))), with v [B, T, D] and the state ρ [B, H, n, D]."""
         return self._update(v, self.share.enter(v), layer, state)
@@ -164,7 +165,7 @@ class Dragon(StagedModel):
         return {"encoder": encoder, "encoder_v": encoder, "decoder": decoder}
 
     def _run_layers(
-        self, v: Tensor, layers: Sequence[Layer], before: Sequence[Tensor]
+        self, v: Tensor, layers: Sequence[Operands], before: Sequence[Tensor]
     ) -> tuple[Tensor, list[Tensor]]:
         states = []
         for layer, state in zip(layers, before, strict=True):
@@ -179,15 +180,16 @@ class Dragon(StagedModel):
         return self._update(v, whole, layer, None)[0]
 
     def _update(
-        self, v: Tensor, whole: Tensor, layer: Layer, state: Tensor | None
+        self, v: Tensor, whole: Tensor, layer: Operands, state: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
         executor = get_executor(self.executor, v)
+        neurons: Callable[..., Any] = executor.neurons
         if self.lean and torch.is_grad_enabled():
-            out, state = checkpoint(
-                executor.neurons, whole, layer, state, use_reentrant=False, preserve_rng_state=False
-            )
+            neurons = partial(checkpoint, neurons, use_reentrant=False, preserve_rng_state=False)
+        if executor.reads_rounded and state is not None:  # the fast executors take a tuple
+            out, (state,) = neurons(whole, layer, (state,))
         else:
-            out, state = executor.neurons(whole, layer, state)
+            out, state = neurons(whole, layer, state)
         return executor.residual(v, self.share.leave(out)), state
 
     def _matrices(self) -> Matrices:
@@ -198,7 +200,7 @@ class Dragon(StagedModel):
 
     def _layers(
         self, indices: range, length: int, v: Tensor, keys: Tensor | None, start: Tensor | int = 0
-    ) -> list[Layer]:
+    ) -> list[Operands]:
         """The arguments of these layers for one pass. They share all but their dropout keys."""
         executor = get_executor(self.executor, v)
         matrices, rounded = self._matrices(), None
@@ -217,7 +219,9 @@ class Dragon(StagedModel):
         )
         lowbit = layer_options(self.quant, self.share)
         return [
-            Layer(*matrices, rotation, log_decay, m, sum_over_head, rounded, depth=i, lowbit=lowbit)
+            Operands(
+                *matrices, rotation, log_decay, m, sum_over_head, rounded, depth=i, lowbit=lowbit
+            )
             for i, m in zip(indices, masks, strict=True)
         ]
 
