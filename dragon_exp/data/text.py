@@ -37,7 +37,7 @@ class HeldOutText:
         stretches: Stretches | None = None,
     ) -> None:
         self.held_out = corpus[: config.val_max_tokens + 1]
-        self.seq_len, self.tokenizer = config.seq_len, tokenizer
+        self.seq_len, self.tokenizer, self.separator = config.seq_len, tokenizer, config.separator
         self.vocab_size = tokenizer.vocab_size
         windows = max(1, -(-(len(self.held_out) - 1) // config.seq_len))
         wanted = stretches.val if stretches else 1
@@ -50,9 +50,14 @@ class HeldOutText:
 
     @cached_property
     def validation_bytes(self) -> int:
-        targets = self.held_out[1:]
+        """The length of the targets' text. A marker between documents is not text."""
+        targets, tokenizer = self.held_out[1:], self.tokenizer
         counted = targets.tokens if targets.learned is None else targets.tokens[targets.learned]
-        return self.tokenizer.count_bytes(counted)
+        size = tokenizer.count_bytes(counted)
+        marker = self.separator.replace("\\n", "\n").replace("\\t", "\t").strip()
+        if marker and (spelled := tokenizer.count_bytes(np.array(tokenizer.encode(marker)))):
+            size -= spelled * tokenizer.decode(counted.tolist()).count(marker)
+        return size
 
 
 class TextDataset(HeldOutText):

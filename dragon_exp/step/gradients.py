@@ -29,11 +29,11 @@ OWN_COUNT = ":count"  # metric NAME's own count is summed as NAME:count
 
 
 def means(sums: dict[str, float], count: float) -> dict[str, float]:
-    """Divide each metric by its own count if it has one, and otherwise by `count`."""
+    """Divide each metric by its own count, or else by `count`. A mean of nothing is left out."""
     return {
-        name: value / (sums.get(name + OWN_COUNT, count) or 1)
+        name: value / size
         for name, value in sums.items()
-        if not name.endswith(OWN_COUNT)
+        if not name.endswith(OWN_COUNT) and (size := sums.get(name + OWN_COUNT, count))
     }
 
 

@@ -14,6 +14,7 @@ from dragon_exp.hardware.devices import to_device
 from dragon_exp.lightning_internals import set_global_step
 from dragon_exp.optim.build import apply_settings, settings_at
 from dragon_exp.parallel.base import Strategy
+from dragon_exp.runs.console import log
 from dragon_exp.runs.job import Job
 from dragon_exp.runs.media import Media
 from dragon_exp.runs.rows import Row
@@ -51,6 +52,7 @@ class Experiment(LightningModule):
         self.loss_scale = self.stepper.loss_scale
         self._prepares = isinstance(self.objective.task, Preparing)
         self._unfetched: list[StepResult] = []
+        self._warned_of_empty_step = False
         self._validation: list[Sums] = []
         self._validation_rounds = 0
 
@@ -131,12 +133,20 @@ class Experiment(LightningModule):
         if not unfetched:
             return
         totals = torch.stack([outcome.totals for outcome in unfetched]).tolist()
-        for step, (loss, norm, _) in enumerate(totals, start=self.step - len(totals) + 1):
+        for step, (loss, norm, count) in enumerate(totals, start=self.step - len(totals) + 1):
             if not math.isfinite(loss + norm):
                 raise diverged(step, f"the loss is {loss:.4g} and the gradient's norm {norm:.4g}")
+            if not count and not self._warned_of_empty_step:
+                self._warned_of_empty_step = True
+                log.warning(
+                    f"Every target of step {step} is masked. Such steps log no loss. If prompts "
+                    "fill whole rows, raise data.seq_len or data.batch_size."
+                )
         loss, norm, count = totals[-1]
         lr, weight_decay = settings_at(self.config, None, self.step - 1)
         metrics = {"loss": loss, "lr": lr, "grad_norm": norm, "weight_decay": weight_decay}
+        if not count:
+            del metrics["loss"]
         for name, group in self.config.groups.items():
             if group.lr_scale != 1 or group.schedule is not None:
                 metrics[f"lr/{name}"] = settings_at(self.config, name, self.step - 1)[0]

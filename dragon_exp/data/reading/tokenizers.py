@@ -45,7 +45,7 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def count_bytes(self, tokens: NDArray[Any]) -> int:
-        """The length of these tokens as UTF-8."""
+        """The length of these tokens as UTF-8. Special tokens have none."""
 
 
 class ByteTokenizer(Tokenizer):
@@ -81,7 +81,7 @@ class HuggingFaceTokenizer(Tokenizer):
         return lambda tokens: "".join(stream.step(self._inner, token) or "" for token in tokens)
 
     def count_bytes(self, tokens: NDArray[Any]) -> int:
-        return len(self._inner.decode(tokens.tolist(), skip_special_tokens=False).encode())
+        return len(self._inner.decode(tokens.tolist(), skip_special_tokens=True).encode())
 
 
 def load_tokenizer(name: str) -> Tokenizer:
