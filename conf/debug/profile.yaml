@@ -6,6 +6,8 @@ defaults:
 
 trainer:
   max_steps: 10
+  max_tokens: null
+  max_epochs: null
   profile_steps: 5
   capture: false
 data:

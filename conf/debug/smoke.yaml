@@ -5,6 +5,8 @@ defaults:
 
 trainer:
   max_steps: 4
+  max_tokens: null
+  max_epochs: null
   log_every: 1
   val_every: 2
 data:

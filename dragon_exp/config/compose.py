@@ -23,6 +23,7 @@ from dragon_exp.config.choices import choice_classes
 from dragon_exp.config.hydra_errors import explained
 from dragon_exp.config.parse import alternatives, hint_of, to_dict
 from dragon_exp.config.paths import user_path
+from dragon_exp.config.run_length import keep_overridden_length
 from dragon_exp.config.schema import Config
 from dragon_exp.config.yaml_files import FileSource, read_yaml
 from dragon_exp.errors import UsageError, suggest
@@ -76,6 +77,7 @@ def compose_groups(
     choices = dict(config.hydra.runtime.choices)
     with open_dict(config):
         del config["hydra"]
+    keep_overridden_length(config, list(map(key_of, overrides)))
     return config, choices
 
 

@@ -13,6 +13,12 @@ class TrainerConfig:
     max_steps: int = result(
         500, "Optimizer updates. It may be raised to train on.", least=1, below=2**63
     )
+    max_tokens: int | None = result(
+        None, "Or the tokens to train on, rounded up to whole steps.", least=1, below=2**62
+    )
+    max_epochs: float | None = result(
+        None, "Or the passes over the data, rounded up to whole steps.", above=0, most=10**6
+    )
     stop_at: int | None = execution(None, "Save and stop at this step.", least=1)
     max_time: float | str | None = execution(
         None, "Save and stop after this long: seconds, `90m`, `2h` or `[[DD:]HH:]MM:SS`.", above=0

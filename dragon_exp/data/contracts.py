@@ -10,8 +10,9 @@ class Dataset(Protocol):
     """Random access to batches: any rank can get any rows of any step without replaying others.
 
     A batch is a tensor, or tuples, lists and dicts of them, with rows first. Optional attributes:
-    `vocab_size`, which goes to the model; `tokenizer`, for samples; and `validation_bytes`, the
-    length of the validation targets as text, for bits per byte.
+    `vocab_size`, which goes to the model; `tokenizer`, for samples; `training_rows`, the rows in
+    an epoch, for trainer.max_epochs; and `validation_bytes`, the length of the validation targets
+    as text, for bits per byte.
     """
 
     @property

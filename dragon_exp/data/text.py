@@ -100,7 +100,7 @@ class TextDataset(HeldOutText):
         self.seed, self.batch_size = seed, config.batch_size
         windows = max(1, len(self.train) // self.seq_len - 1)  # leaves room for any offset
         self.stretch = _stretch(stretches, windows, self.batch_size, source) if stretches else 1
-        self.windows = windows - windows % self.stretch
+        self.windows = self.training_rows = windows - windows % self.stretch
         parts = [tokenizer.definition, *(each.digest for each in self.corpora)]
         self.fingerprint = hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 

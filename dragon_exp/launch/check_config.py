@@ -12,6 +12,7 @@ from dragon_exp.config.custom import custom_nodes
 from dragon_exp.config.fields import keys_of
 from dragon_exp.config.layout import Machine, resolve_layout
 from dragon_exp.config.parse import parse, to_dict
+from dragon_exp.config.run_length import check_length
 from dragon_exp.config.schema import Config
 from dragon_exp.errors import UsageError
 from dragon_exp.optim.config import check_pattern
@@ -32,6 +33,7 @@ def check_config(composed: Mapping[Any, Any] | Config) -> Config:
         mps = config.trainer.accelerator == "mps"
         resolve_layout(config, Machine(gpus=0 if mps else 2**20, bf16=True, mps=mps))
     _check_importable_by_ranks(config)
+    check_length(config)
     _check_run(config)
     _check_credentials(config)
     return config

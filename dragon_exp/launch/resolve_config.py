@@ -1,10 +1,14 @@
 """Fill in a config's null and `auto` result keys, so that the stored config repeats the run."""
 
 import copy
+from fractions import Fraction
 
 from dragon_exp.config.layout import Layout, Machine, resolve_layout
 from dragon_exp.config.paths import user_path
+from dragon_exp.config.run_length import set_steps
 from dragon_exp.config.schema import Config
+from dragon_exp.errors import UsageError
+from dragon_exp.launch.starting_weights import find_start
 from dragon_exp.runs.folder import RunFolder
 
 
@@ -25,7 +29,7 @@ def resolve_layout_and_precision(config: Config, machine: Machine) -> Layout:
 
 
 def fill_auto_keys(config: Config, folder: RunFolder, stored: Config | None) -> Config:
-    """A copy with a name, absolute paths and schedule lengths. A continued run keeps `stored`'s."""
+    """A copy with a name, absolute paths and lengths in steps. A continued run keeps `stored`'s."""
     config = with_absolute_paths(config)
     run = config.run
     run.name = run.name or (stored.run.name if stored else folder.path.name)
@@ -38,6 +42,10 @@ def fill_auto_keys(config: Config, folder: RunFolder, stored: Config | None) -> 
         run.init_from = stored.run.init_from if stored and is_itself else str(source)
     if stored and config.trainer.precision == "auto":
         config.trainer.precision = stored.trainer.precision
+    if (tokens := config.trainer.max_tokens) is not None:
+        set_steps(config, Fraction(tokens, config.data.seq_len))
+    if (epochs := config.trainer.max_epochs) is not None:
+        set_steps(config, Fraction(str(epochs)) * _rows_in_epoch(config, folder))
     total = stored.schedule.total_steps if stored else config.trainer.max_steps
     total = config.schedule.total_steps = config.schedule.total_steps or total
     for schedule in filter(None, (group.schedule for group in config.groups.values())):
@@ -45,6 +53,21 @@ def fill_auto_keys(config: Config, folder: RunFolder, stored: Config | None) -> 
     for node in config.nodes():
         node.resolve(config)
     return config
+
+
+def _rows_in_epoch(config: Config, folder: RunFolder) -> int:
+    # These import torch.
+    from dragon_exp.data.build import build_dataset
+    from dragon_exp.seeds import restoring_generators
+
+    with restoring_generators():
+        dataset = build_dataset(config, find_start(config, folder)[1])
+    if not (rows := getattr(dataset, "training_rows", None)):
+        raise UsageError(
+            f"trainer.max_epochs needs data of a known size, and data={config.data.name} states "
+            "no training_rows. Use trainer.max_steps."
+        )
+    return int(rows)
 
 
 def with_absolute_paths(config: Config) -> Config:

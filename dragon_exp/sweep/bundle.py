@@ -135,14 +135,15 @@ def _run(
         name, config = stage.name, configs[stage.name]
         run, weights = RunFolder.of(config.run), _weights_id(folder, stage.init_from)
         if run.holds_run():
-            changes = _changes(config, run, stage)
+            resolved = fill_auto_keys(config, run, run.config())
+            changes = _changes(resolved, run, stage)
             changes += ["its data"] * (name in other_data)
             changes += ["the weights that it starts from"] * (started_from.get(name) != weights)
             if changes:
                 aside = _move_to_superseded(run)
                 log.info(f"\nStage {name} has changed ({'; '.join(changes)}), and starts over.")
                 log.info(f"Its earlier run is now {aside}")
-            elif _is_done(config, run):  # even if its checkpoints were removed since
+            elif _is_done(resolved, run):  # even if its checkpoints were removed since
                 log.info(f"Stage {name} has finished already.")
                 outcomes[name] = JobStatus.of(run)
                 continue
@@ -177,7 +178,7 @@ def _weights_id(folder: RunFolder, stage: str | None) -> dict[str, Any] | None:
 def _changes(config: Config, run: RunFolder, stage: BundleStage) -> list[str]:
     """The result keys that differ from the stored run's, except for a raised max_steps."""
     stored = run.config()
-    changed = differences(result_keys(stored), result_keys(fill_auto_keys(config, run, stored)))
+    changed = differences(result_keys(stored), result_keys(config))
     if config.trainer.max_steps > stored.trainer.max_steps:
         del changed["trainer.max_steps"]
     if stage.init_from:

@@ -1,6 +1,6 @@
 """Run a job's launch checks ahead of time, without creating its folder."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -30,10 +30,10 @@ def dry_run(config: Config, machine: Machine, earlier: DryRun | None = None) -> 
     stored, source = folder.config() if folder.holds_run() else None, config.run.init_from
     with silenced():
         check_mode(config, folder, stored)
+        if earlier:
+            config = replace(config, run=replace(config.run, init_from=None))
         config = fill_auto_keys(config, folder, None)
         layout = resolve_layout(config, machine)
-        if earlier:
-            config.run.init_from = None
         checkpoint, weights = find_start(config, folder)
         dataset = build_dataset(config, weights)
         model = check_launch(config, layout, dataset, None if checkpoint else weights)

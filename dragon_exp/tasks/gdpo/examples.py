@@ -51,6 +51,7 @@ class ExampleDataset:
         self.examples, self.batch_size = examples, batch_size
         self.tokenizer, self.vocab_size = examples.tokenizer, examples.tokenizer.vocab_size
         self.fingerprint, self.validation_rows = examples.fingerprint, examples.validation_rows
+        self.training_rows = examples.train_rows
 
     def spec_entries(self) -> dict[str, Any]:
         examples = self.examples
