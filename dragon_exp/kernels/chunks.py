@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dragon_exp.kernels import decays
 from dragon_exp.kernels.function import ChunkedNeurons, Settings
 from dragon_exp.kernels.layer import Operands, round_matrices, wide
 from dragon_exp.kernels.steps import get_steps
@@ -36,29 +37,25 @@ def neurons(
     The state is ρ [B, H, n, D] and, if the model has shifted heads, the last token's q
     [B, H, n, 1]. Given None, it starts from zero and None is returned.
     """
-    if operands.gate is not None or operands.shifted or len(state or ()) > 1:
-        raise NotImplementedError("The fast executors have no gate or shifted keys yet.")
-    out, last = _neurons(v, operands, state[0] if state else None, fused)
-    return out, None if last is None else (last,)
-
-
-def _neurons(
-    v: Tensor, operands: Operands, state: Tensor | None, fused: bool
-) -> tuple[Tensor, Tensor | None]:
+    if operands.gate is not None and operands.log_decay is not None:
+        raise ValueError("A layer has a gate or a log_decay, not both.")
+    if operands.shifted and state is not None and len(state) < 2:
+        raise ValueError("With shifted heads, the state is ρ and the last token's q.")
     rows, length, width = v.shape
     heads, _, n = operands.encoder.shape
     rounded = operands.rounded or round_matrices(
         operands.encoder, operands.encoder_v, operands.decoder
     )
-    log_decay = operands.log_decay
-    if log_decay is not None:
-        log_decay = log_decay.to(wide(rounded[0].dtype)).contiguous()
+    decay = operands.log_decay
+    if decay is not None:
+        decay = decay.to(wide(rounded[0].dtype)).contiguous()
 
     if length == 1 and state is not None and operands.lowbit is None and _is_inference(operands):
-        before = state.contiguous()
-        after = before if operands.in_place else torch.empty_like(before)
-        operands = Operands(
-            *rounded, operands.rotation, log_decay, sum_over_head=operands.sum_over_head
+        before = tuple(part.contiguous() for part in state)
+        after = before if operands.in_place else tuple(map(torch.empty_like, before))
+        encoder, encoder_v, decoder = rounded
+        operands = operands._replace(
+            encoder=encoder, encoder_v=encoder_v, decoder=decoder, log_decay=decay
         )
         with torch.autocast(v.device.type, enabled=False):
             out = get_steps(fused).token(v[:, 0], operands, before, after)
@@ -80,16 +77,26 @@ def _neurons(
         tokens = _padded(operands.dropout.token_keys, chunks * size).contiguous()
         units = _padded(operands.dropout.unit_keys, full_n).contiguous()
 
-    out, last = ChunkedNeurons.apply(
+    if operands.gate is not None:
+        decay = decays.clock(_padded(operands.gate, chunks * size).unflatten(2, (chunks, size)))
+    rho, last_q = (*(state or ()), None, None)[:2]
+
+    out, last, next_q = ChunkedNeurons.apply(
         _padded(v, chunks * size, full_width).unflatten(1, (chunks, size)),
         *shaped(operands.encoder, operands.encoder_v, operands.decoder),
-        log_decay,
-        None if state is None else _padded(state, full_n, full_width),
+        decay,
+        None if rho is None else _padded(rho, full_n, full_width),
+        None if last_q is None else _padded(last_q, full_n, 1),
         (*shaped(*rounded), operands.rotation, tokens, units),
-        Settings(length, width, p, fused, operands.sum_over_head, operands.lowbit),
+        Settings(
+            length, width, operands.shifted, p, fused, operands.sum_over_head, operands.lowbit
+        ),
     )
     out = _trimmed(out.view(rows, chunks * size, full_width), length, width).to(v.dtype)
-    return out, None if state is None else _trimmed(last, n, width)
+    if state is None:
+        return out, None
+    last = _trimmed(last, n, width)
+    return out, (last,) if last_q is None else (last, _trimmed(next_q, n, 1))
 
 
 def _trimmed(x: Tensor, height: int, width: int) -> Tensor:

@@ -16,6 +16,7 @@ _UNQUANTIZED = LowBit(0, False, lambda peak: peak)
 class Settings(NamedTuple):
     length: int  # T and D before padding
     width: int
+    shifted: int
     p: float
     fused: bool
     sum_over_head: Callable[[Tensor], Tensor] | None
@@ -35,18 +36,21 @@ class ChunkedNeurons(torch.autograd.Function):
         encoder: Tensor,
         encoder_v: Tensor,
         decoder: Tensor,
-        log_decay: Tensor | None,
+        decay: Tensor | None,
         state: Tensor | None,
+        last_q: Tensor | None,
         constants: tuple[Any, ...],
         settings: Settings,
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, Tensor, Tensor]:
         encoder, encoder_v, decoder, rotation, tokens, units = constants
-        length, width, p, fused, sum_over_head, quantized = settings
+        length, width, shifted, p, fused, sum_over_head, quantized = settings
         levels, coded, largest = quantized or _UNQUANTIZED
         inputs = rounding.rounded(v, levels).to(encoder.dtype) if levels else None
-        a, last, values, x, *attention = passes.attend(
-            v, encoder, rotation, log_decay, state, length, fused, inputs
+        a, last, next_q, values, x, *attention = passes.attend(
+            v, encoder, rotation, decay, state, last_q, shifted, length, fused, inputs
         )
+        if last_q is not None:  # the caller may overwrite its state before the backward pass
+            last_q = last_q.to(x.dtype, copy=True)
         if coded:
             attention = [None if state is None else state.to(x.dtype, copy=True)]
         if sum_over_head is not None:
@@ -65,19 +69,21 @@ class ChunkedNeurons(torch.autograd.Function):
             peaks = peaks if sum_over_head is None else largest(peaks)
             x, g, steps = lowbit_passes.pack(x, g, peaks, fused)
         ctx.save_for_backward(
-            encoder, encoder_v, decoder, rotation, log_decay, inputs, values, a, normed, peak,
+            encoder, encoder_v, decoder, rotation, decay, last_q, inputs, values, a, normed, peak,
             x, g, steps, *attention,
         )  # fmt: skip
         ctx.settings, ctx.stateful = settings, state is not None
-        return out, last
+        return out, last, next_q
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor, d_last: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(
+        ctx: Any, d_out: Tensor, d_last: Tensor, d_next_q: Tensor
+    ) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError("Second derivatives need model.executor=dense.")
-        encoder, encoder_v, decoder, rotation, log_decay, *saved = ctx.saved_tensors
+        encoder, encoder_v, decoder, rotation, decay, last_q, *saved = ctx.saved_tensors
         inputs, values, a, normed, peak, x, g, steps, *attention = saved
-        length, width, p, fused, sum_over_head, quantized = ctx.settings
+        length, width, shifted, p, fused, sum_over_head, quantized = ctx.settings
         levels, coded, _ = quantized or _UNQUANTIZED
         wanted, d_rounded = ctx.needs_input_grad, None
         if coded:
@@ -93,12 +99,13 @@ class ChunkedNeurons(torch.autograd.Function):
         if coded:
             del g  # frees the memory for q
             attention = lowbit_passes.attend_again(
-                x, values, rotation, log_decay, attention[0], length, fused
+                x, values, rotation, decay, attention[0], last_q, shifted, length, fused
             )
-        d_v, d_encoder, d_decay, d_state = passes.attend_backward(
-            d_a, d_x, d_last if ctx.stateful else None, encoder, log_decay, wanted[1], wanted[4],
-            [values, x, *attention], rotation, length, fused, inputs,
+        d_v, d_encoder, d_decay, d_state, d_last_q = passes.attend_backward(
+            d_a, d_x, d_last if ctx.stateful else None, None if last_q is None else d_next_q,
+            encoder, decay, wanted[1], wanted[4], [values, x, *attention], last_q, rotation,
+            shifted, length, fused, inputs,
         )  # fmt: skip
         d_decoder = d_rounded if levels else d_decoder
-        gradients = (d_v, d_encoder, d_encoder_v, d_decoder, d_decay, d_state)
+        gradients = (d_v, d_encoder, d_encoder_v, d_decoder, d_decay, d_state, d_last_q)
         return *(d if wanted[i] else None for i, d in enumerate(gradients)), None, None

@@ -3,6 +3,7 @@
 Attention is dense inside a chunk of C tokens, and goes through ρ between chunks. Activations are
 head-major, [H, B, chunks, C, ·], so that every product is a batched one with no transposed copy.
 The plain products are here. Work that gains from fusion goes to a set of `Steps`.
+`decays.py` describes the argument `decay`, and `shifts.py` describes `shifted` and `last_q`.
 
 Each pass is cut in two where tensor parallelism may have to sum `a`. An operator cannot return
 None, so an empty tensor stands for a result that was not asked for.
@@ -10,15 +11,16 @@ None, so an empty tensor stands for a result that was not asked for.
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from dragon_exp.kernels import rounding
+from dragon_exp.kernels import decays, rounding, shifts
+from dragon_exp.kernels.decays import faded
 from dragon_exp.kernels.layer import wide
 from dragon_exp.kernels.steps import Steps, get_steps
-from dragon_exp.kernels.torch_steps import lags, product, project
+from dragon_exp.kernels.torch_steps import moved, product, project
 
 
 def operator(function: Callable[..., Any]) -> torch.library.CustomOpDef:
@@ -32,35 +34,6 @@ def operator(function: Callable[..., Any]) -> torch.library.CustomOpDef:
     name = f"dragon_exp::{function.__name__}"
     schema = torch.library.infer_schema(function, mutates_args=())
     return torch.library.custom_op(name, without_autocast, mutates_args=(), schema=schema)
-
-
-class _Ages(NamedTuple):
-    """How many times γ applies between a token and the ρ on either side of its chunk."""
-
-    read: Tensor  # [C, 1], since the chunk began
-    write: Tensor  # [chunks, C, 1], until it ends
-    chunk: Tensor  # [chunks]; the last chunk's padding takes no time
-
-
-def _positions(like: Tensor) -> Tensor:
-    return torch.arange(like.shape[3], device=like.device)[:, None]
-
-
-def _ages(like: Tensor, length: int) -> _Ages:
-    chunks, size = like.shape[2:4]
-    read = _positions(like)
-    chunk = (length - size * torch.arange(chunks, device=like.device)).clamp_(0, size)
-    return _Ages(read, (chunk[:, None, None] - read).clamp_(min=0), chunk)
-
-
-def _decayed(x: Tensor, log_decay: Tensor | None, age: Tensor) -> Tensor:
-    if log_decay is None:
-        return x
-    return (x * (log_decay.view(-1, 1, 1, 1, 1) * age).exp()).to(x.dtype)
-
-
-def _chunk_decay(log_decay: Tensor | None, ages: _Ages) -> Tensor | None:
-    return None if log_decay is None else (log_decay[:, None] * ages.chunk).exp()
 
 
 def matrix_gradient(inputs: Tensor, d_outputs: Tensor, wanted: bool) -> Tensor:
@@ -79,20 +52,26 @@ def _for_each_head(v: Tensor, encoder: Tensor) -> Tensor:
     return encoder.new_empty(len(encoder), *v.shape).copy_(v)
 
 
-def chunk_states(
+def scores_and_states(
     steps: Steps,
     q: Tensor,
     values: Tensor,
-    log_decay: Tensor | None,
+    decay: Tensor | None,
     first: Tensor | None,
+    last_q: Tensor | None,
+    shifted: int,
     length: int,
-) -> tuple[Tensor, Tensor | None]:
-    """What `Steps.scan` returns. A single chunk with no initial state needs no states."""
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The scores, and what `Steps.scan` returns. One chunk with no first ρ needs no states."""
+    scores = steps.scores(q, decay, shifted)
     if first is None and q.shape[2] == 1:
-        return q.new_empty(0), None
-    ages = _ages(q, length)
-    written = _decayed(values, log_decay, ages.write)
-    return steps.scan(q, written, _chunk_decay(log_decay, ages), first, False)
+        return scores, q.new_empty(0), None
+    _, write, fade = decays.fades(decay, q, length)
+    written, outer = faded(values, write), None
+    if (keys := shifts.first_keys(q, last_q, shifted)) is not None:
+        shifts.score_first_keys_(scores, q, keys, decay)
+        outer = shifts.first_writes(keys, written)
+    return scores, *steps.scan(q, moved(written, shifted, down=-1), outer, fade, first, False)
 
 
 @operator
@@ -100,13 +79,15 @@ def attend(
     v: Tensor,
     encoder: Tensor,
     rotation: Tensor,
-    log_decay: Tensor | None,
+    decay: Tensor | None,
     state: Tensor | None,
+    last_q: Tensor | None,
+    shifted: int,
     length: int,
     fused: bool,
     rounded_v: Tensor | None,
 ) -> list[Tensor]:
-    """From v [B, chunks, C, D] to a, the last ρ, and what the backward pass reads.
+    """From v [B, chunks, C, D] to a, the last ρ and q, and what the backward pass reads.
 
     The encoder reads `rounded_v` if there is one. Attention always reads v.
     """
@@ -116,17 +97,26 @@ def attend(
     x, q = steps.encode(inputs, encoder, rotation)
     if rounded_v is not None:
         steps.prune(x, None, *rounding.noise_floors(inputs, encoder))
-    scores = steps.scores(q, log_decay)
+    scores, states, last = scores_and_states(
+        steps, q, values, decay, state, last_q, shifted, length
+    )
     a = product(scores, values)
-    states, last = chunk_states(steps, q, values, log_decay, state, length)
     if states.numel():
-        a += _decayed(product(q, states), log_decay, _positions(q))
-    return [a, v.new_empty(0) if last is None else last, values, x, q, scores, states]
+        a += faded(product(q, states), decays.fades(decay, q, length)[0])
+    last = v.new_empty(0) if last is None else last
+    last_q = v.new_empty(0) if last_q is None else shifts.last_query(q, length, last_q)
+    return [a, last, last_q, values, x, q, scores, states]
 
 
 @attend.register_fake
 def _(
-    v: Tensor, encoder: Tensor, rotation: Tensor, log_decay: Any, state: Tensor | None, *_: Any
+    v: Tensor,
+    encoder: Tensor,
+    rotation: Tensor,
+    decay: Tensor | None,
+    state: Tensor | None,
+    last_q: Tensor | None,
+    *_: Any,
 ) -> list[Tensor]:
     heads, width, n = encoder.shape
     values, x, q, scores = (
@@ -134,8 +124,8 @@ def _(
     )
     scanned = state is not None or v.shape[1] > 1
     states = encoder.new_empty((heads, *v.shape[:2], n, width) if scanned else (0,))
-    last = v.new_empty(0) if state is None else state.new_empty(state.shape)
-    return [torch.empty_like(values, dtype=wide(x.dtype)), last, values, x, q, scores, states]
+    after = (v.new_empty(0) if s is None else s.new_empty(s.shape) for s in (state, last_q))
+    return [torch.empty_like(values, dtype=wide(x.dtype)), *after, values, x, q, scores, states]
 
 
 @operator
@@ -193,51 +183,83 @@ def _(d_out: Tensor, a: Tensor, normed: Tensor, x: Tensor, g: Tensor, *rest: Any
     return [x.new_empty(a.shape), x.new_empty(x.shape), *matrices]
 
 
+def _decay_gradient(
+    steps: Steps,
+    decay: Tensor,
+    d_a: Tensor,
+    values: Tensor,
+    scores: Tensor,
+    terms: decays.Spans | None,
+    length: int,
+) -> Tensor:
+    """`terms` has, for each way through ρ, what was decayed on it times the gradient of that."""
+    if decays.is_clock(decay):
+        d_clock = steps.clock_backward(d_a, values, scores).double()
+        if terms is not None:
+            read, write = (term.sum(-1).double() for term in (terms.read, terms.write))
+            d_clock += read - write
+            d_clock[..., -1] += write.sum(-1) + terms.chunk
+        return d_clock
+    # A term that was decayed by γ^age adds age · term · its gradient to log γ's gradient.
+    size = scores.shape[-1]
+    aged = [product(scores * decays.lags(size, size, scores.device), values) * d_a]
+    if terms is not None:
+        ages = decays.ages(scores, length)
+        aged += [term.mul_(age) for term, age in zip(terms, ages, strict=True)]
+    return torch.stack([term.flatten(1).sum(1) for term in aged]).sum(0)
+
+
 @operator
 def attend_backward(
     d_a: Tensor,
     d_x: Tensor,
     d_last: Tensor | None,
+    d_last_q: Tensor | None,
     encoder: Tensor,
-    log_decay: Tensor | None,
+    decay: Tensor | None,
     want_encoder: bool,
     want_decay: bool,
     saved: list[Tensor],
+    last_q: Tensor | None,
     rotation: Tensor,
+    shifted: int,
     length: int,
     fused: bool,
     rounded_v: Tensor | None,
 ) -> list[Tensor]:
-    """Gradients of v, the encoder, log γ and the first ρ."""
+    """Gradients of v, the encoder, the decay, and the incoming ρ and q."""
     steps = get_steps(fused)
     values, x, q, scores, states = saved
     d_values = scores.mT @ d_a
-    d_first, through_states = None, []
-    # A term that was decayed by γ^age adds age · term · its gradient to log γ's gradient.
-    aged = []
-    if want_decay:
-        aged.append(product(scores * lags(q.shape[3], q.device), values) * d_a)
+    d_decay = d_first = d_first_q = terms = outer = None
+    through_states = []
     if states.numel():
-        ages = _ages(q, length)
-        fade, d_reads = _chunk_decay(log_decay, ages), _decayed(d_a, log_decay, ages.read)
-        d_states, d_first = steps.scan(q, d_reads, fade, d_last, True)
-        d_written = _decayed(product(q, d_states), log_decay, ages.write)
+        read, write, fade = decays.fades(decay, q, length)
+        d_reads, written = faded(d_a, read), faded(values, write)
+        d_states, d_first = steps.scan(q, d_reads, None, fade, d_last, True)
+        keys = shifts.first_keys(q, last_q, shifted)
+        d_written = faded(shifts.keys_times(q, keys, d_states), write)
         d_values += d_written
-        through_states = [(d_reads, states), (_decayed(values, log_decay, ages.write), d_states)]
+        through_states = [(d_reads, states), (moved(written, shifted, down=-1), d_states)]
+        if shifted or last_q is not None:
+            outer, d_first_q = shifts.edges_backward(
+                q, keys, d_a, values, written, d_states, d_last_q, decay, length
+            )
         if want_decay and fade is not None:
-            carried = (states * d_states).sum((1, 3, 4), dtype=fade.dtype)
-            aged.append(product(q, states) * d_reads * ages.read)
-            aged += [d_written * values * ages.write, carried * fade * ages.chunk]
+            axes = (3, 4) if fade.shape[1] > 1 else (1, 3, 4)  # the rows may share their decay
+            carried = (states * d_states).sum(axes, dtype=fade.dtype).view(fade.shape)
+            terms = decays.Spans(product(q, states) * d_reads, d_written * values, carried * fade)
+    if want_decay and decay is not None:
+        d_decay = _decay_gradient(steps, decay, d_a, values, scores, terms, length)
 
-    d_scores = steps.scores_backward(d_a, values, log_decay)
-    d_x = steps.encode_backward(d_scores, q, through_states, d_x, x, rotation)
+    d_scores = steps.scores_backward(d_a, values, decay, shifted)
+    d_x = steps.encode_backward(d_scores, q, through_states, outer, d_x, x, rotation)
     d_values.flatten(1, -2).baddbmm_(d_x.flatten(1, -2), encoder.mT)
     inputs = values if rounded_v is None else _for_each_head(rounded_v, encoder)
     return [
         steps.sum_heads(d_values),
         matrix_gradient(inputs, d_x, want_encoder),
-        torch.stack([term.flatten(1).sum(1) for term in aged]).sum(0) if aged else q.new_empty(0),
-        q.new_empty(0) if d_first is None else d_first,
+        *(q.new_empty(0) if d is None else d for d in (d_decay, d_first, d_first_q)),
     ]
 
 
@@ -246,16 +268,16 @@ def _(
     d_a: Tensor,
     d_x: Tensor,
     d_last: Tensor | None,
+    d_last_q: Tensor | None,
     encoder: Tensor,
-    log_decay: Tensor | None,
+    decay: Tensor | None,
     want_encoder: bool,
     want_decay: bool,
     *_: Any,
 ) -> list[Tensor]:
-    dtype = wide(d_a.dtype)
+    likes = (decay if want_decay else None, d_last, d_last_q)
     return [
-        d_a.new_empty(d_a.shape[1:], dtype=dtype),
+        d_a.new_empty(d_a.shape[1:], dtype=wide(d_a.dtype)),
         _matrix_gradient_like(encoder, want_encoder),
-        d_a.new_empty(len(d_a), dtype=dtype) if want_decay else d_a.new_empty(0),
-        d_a.new_empty(0) if d_last is None else d_last.new_empty(d_last.shape),
+        *(d_a.new_empty(0) if like is None else like.new_empty(like.shape) for like in likes),
     ]

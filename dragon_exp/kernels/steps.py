@@ -7,6 +7,7 @@ from torch import Tensor
 
 from dragon_exp.kernels import torch_steps
 from dragon_exp.kernels.layer import Operands
+from dragon_exp.kernels.torch_steps import Outer
 from dragon_exp.kernels.triton import steps as triton_steps
 
 
@@ -16,14 +17,24 @@ class Steps(Protocol):
     def encode(self, values: Tensor, encoder: Tensor, rotation: Tensor) -> tuple[Tensor, Tensor]:
         """x = relu(values · encoder), and q = rope(x)."""
 
-    def scores(self, q: Tensor, log_decay: Tensor | None) -> Tensor:
-        """Each chunk's γ^(t-s) q_t · q_s for s < t, and 0 elsewhere."""
+    def scores(self, q: Tensor, decay: Tensor | None, shifted: int) -> Tensor:
+        """Each chunk's q_t · q_s for s < t, decayed from s to t, and 0 elsewhere.
+
+        The last `shifted` heads have q_t · q_(s-1) instead, and 0 for s = 0.
+        """
 
     def scan(
-        self, q: Tensor, values: Tensor, fade: Tensor | None, first: Tensor | None, reverse: bool
+        self,
+        q: Tensor,
+        values: Tensor,
+        outer: Outer | None,
+        fade: Tensor | None,
+        first: Tensor | None,
+        reverse: bool,
     ) -> tuple[Tensor, Tensor | None]:
-        """Run ρ ← fade[h, chunk] ρ + qᵀ values over the chunks, from `first` [B, H, n, D] or zero.
+        """Run ρ ← fade ρ + qᵀ values + outer over the chunks, from `first` [B, H, n, D] or zero.
 
+        `fade` is [H, B or 1, chunks].
         Returns ρ on entering each chunk, [H, B, chunks, n, D], and, given a first ρ, the last.
         """
 
@@ -55,22 +66,37 @@ class Steps(Protocol):
     def normalize_backward(self, d_normed: Tensor, a: Tensor, width: int, scale: float) -> Tensor:
         """a's gradient."""
 
-    def scores_backward(self, d_a: Tensor, values: Tensor, log_decay: Tensor | None) -> Tensor:
+    def scores_backward(
+        self, d_a: Tensor, values: Tensor, decay: Tensor | None, shifted: int
+    ) -> Tensor:
         """dS + dSᵀ, for dS the gradient of q qᵀ. Keys are queries, so dq is this times q."""
+
+    def clock_backward(self, d_a: Tensor, values: Tensor, scores: Tensor) -> Tensor:
+        """The gradient of a gate's clock through the scores, [H, B, chunks, C].
+
+        It is the rows' sums less the columns' of scores ⊙ (d_a · valuesᵀ). ℓ's gradient adds these
+        up and most of them cancel, so both sums are over the same terms, in fp32 or wider.
+        """
 
     def encode_backward(
         self,
         d_scores: Tensor,
         q: Tensor,
         through_states: list[tuple[Tensor, Tensor]],
+        outer: Outer | None,
         d_x: Tensor,
         x: Tensor,
         rotation: Tensor,
     ) -> Tensor:
-        """The gradient before x's relu, from d_x and dq = d_scores · q + Σ rows · statesᵀ."""
+        """The gradient before x's relu, from d_x and dq.
 
-    def token(self, v: Tensor, operands: Operands, before: Tensor, after: Tensor) -> Tensor:
-        """The layer for one token a row, v [B, D]. ρ goes to `after`, which may be `before`."""
+        dq = d_scores · q + Σ rows · statesᵀ + outer.
+        """
+
+    def token(
+        self, v: Tensor, operands: Operands, before: tuple[Tensor, ...], after: tuple[Tensor, ...]
+    ) -> Tensor:
+        """The layer for one token a row, v [B, D]. It writes `after`, which may be `before`."""
 
     # The rest are for low-bit activations. Peaks and steps are [..., 1], in fp32 or wider.
 

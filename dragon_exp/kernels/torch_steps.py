@@ -5,11 +5,15 @@ Activations are [H, B, chunks, C, ·].
 """
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from dragon_exp.kernels import rounding
+from dragon_exp.kernels import decays, rounding
 from dragon_exp.kernels.dropout import keep_mask
 from dragon_exp.kernels.layer import NORM_EPS, Operands, norm, rope, wide
+
+# The sum of a few outer products in each chunk: leftᵀ · right, of [..., r, i] and [..., r, j].
+Outer = tuple[Tensor, Tensor]
 
 
 def product(a: Tensor, b: Tensor) -> Tensor:
@@ -27,10 +31,11 @@ def project(rows: Tensor, matrices: Tensor) -> Tensor:
     return torch.bmm(rows.flatten(1, -2), matrices).unflatten(1, rows.shape[1:-1])
 
 
-def lags(chunk: int, device: torch.device) -> Tensor:
-    """[C, C]: t - s below the diagonal, and 0 elsewhere, where γ^(t-s) would overflow."""
-    t = torch.arange(chunk, device=device)
-    return (t[:, None] - t).clamp_(min=0)
+def moved(x: Tensor, shifted: int, down: int = 0, right: int = 0) -> Tensor:
+    """x [H, ..., i, j] with the last `shifted` heads' matrices moved, and zeros in the gap."""
+    if not shifted:
+        return x
+    return torch.cat((x[:-shifted], F.pad(x[-shifted:], (right, -right, down, -down))))
 
 
 def _pairs(x: Tensor) -> Tensor:
@@ -45,15 +50,14 @@ def _turns(rotation: Tensor, like: Tensor) -> Tensor:
     return torch.view_as_complex(rotation).unflatten(0, like.shape[2:4])
 
 
-def _causal_(scores: Tensor, log_decay: Tensor | None) -> Tensor:
-    if log_decay is not None:
-        scores *= (log_decay.view(-1, 1, 1, 1, 1) * lags(scores.shape[-1], scores.device)).exp()
-    return scores.tril_(-1)
-
-
 def _where_positive_(gradient: Tensor, x: Tensor) -> Tensor:
     """relu's backward, in place. It selects, so it also clears a NaN where x is 0."""
     return torch.ops.aten.threshold_backward.grad_input(gradient, x, 0, grad_input=gradient)
+
+
+def _add_outer_(total: Tensor, outer: Outer) -> None:
+    left, right = (factor.flatten(0, 2).to(total.dtype) for factor in outer)
+    total.flatten(0, 2).baddbmm_(left.mT, right)
 
 
 def encode(values: Tensor, encoder: Tensor, rotation: Tensor) -> tuple[Tensor, Tensor]:
@@ -61,20 +65,27 @@ def encode(values: Tensor, encoder: Tensor, rotation: Tensor) -> tuple[Tensor, T
     return x, rotate(x, rotation)
 
 
-def scores(q: Tensor, log_decay: Tensor | None) -> Tensor:
-    return _causal_(q @ q.mT, log_decay)
+def scores(q: Tensor, decay: Tensor | None, shifted: int) -> Tensor:
+    return decays.causal_(moved(q @ q.mT, shifted, right=1), decay)
 
 
 def scan(
-    q: Tensor, values: Tensor, fade: Tensor | None, first: Tensor | None, reverse: bool
+    q: Tensor,
+    values: Tensor,
+    outer: Outer | None,
+    fade: Tensor | None,
+    first: Tensor | None,
+    reverse: bool,
 ) -> tuple[Tensor, Tensor | None]:
     writes = product(q.mT, values)
+    if outer is not None:
+        _add_outer_(writes, outer)
     rho = torch.zeros_like(writes[:, :, 0])
     if first is not None:
         rho.copy_(first.transpose(0, 1))
     for index in range(q.shape[2])[:: -1 if reverse else 1]:
         slot = writes[:, :, index]
-        after = slot + (rho if fade is None else rho * fade[:, index, None, None, None])
+        after = slot + (rho if fade is None else rho * fade[:, :, index, None, None])
         slot.copy_(rho)
         rho = after
     last = None if first is None else rho.transpose(0, 1).to(first.dtype).contiguous()
@@ -113,15 +124,21 @@ def normalize_backward(d_normed: Tensor, a: Tensor, width: int, scale: float) ->
     return d_a.mul_(scale).to(d_normed.dtype)
 
 
-def scores_backward(d_a: Tensor, values: Tensor, log_decay: Tensor | None) -> Tensor:
-    d_scores = _causal_(d_a @ values.mT, log_decay)
+def scores_backward(d_a: Tensor, values: Tensor, decay: Tensor | None, shifted: int) -> Tensor:
+    d_scores = moved(decays.causal_(d_a @ values.mT, decay), shifted, right=-1)
     return d_scores + d_scores.mT
+
+
+def clock_backward(d_a: Tensor, values: Tensor, scores: Tensor) -> Tensor:
+    terms = product(d_a, values.mT).mul_(scores)
+    return terms.sum(-1) - terms.sum(-2)
 
 
 def encode_backward(
     d_scores: Tensor,
     q: Tensor,
     through_states: list[tuple[Tensor, Tensor]],
+    outer: Outer | None,
     d_x: Tensor,
     x: Tensor,
     rotation: Tensor,
@@ -129,18 +146,28 @@ def encode_backward(
     d_q = d_scores @ q
     for rows, states in through_states:
         d_q.flatten(0, 2).baddbmm_(rows.flatten(0, 2), states.flatten(0, 2).mT)
+    if outer is not None:
+        _add_outer_(d_q, outer)
     turned = _pairs(d_q).mul_(_turns(rotation, q).conj().resolve_conj())
     return _where_positive_(torch.view_as_real(turned).flatten(-2).add_(d_x).to(x.dtype), x)
 
 
-def token(v: Tensor, operands: Operands, before: Tensor, after: Tensor) -> Tensor:
+def token(
+    v: Tensor, operands: Operands, before: tuple[Tensor, ...], after: tuple[Tensor, ...]
+) -> Tensor:
     v = v.to(operands.encoder.dtype)
     x = torch.bmm(v.expand(len(operands.encoder), *v.shape), operands.encoder).relu_()  # [H, B, n]
-    q = rope(x.to(before.dtype), operands.rotation).transpose(0, 1)[:, :, None]
-    a = q @ before
-    torch.addcmul(before, q.mT, v[:, None, None], out=after)
+    rho, shifted = before[0], operands.shifted
+    q = rope(x.to(rho.dtype), operands.rotation).transpose(0, 1)[:, :, None]
+    key = torch.cat((q.mT[:, :-shifted], before[1][:, -shifted:]), dim=1) if shifted else q.mT
+    if operands.gate is not None:
+        rho = torch.mul(rho, operands.gate.exp()[..., None], out=after[0])
+    a = q @ rho
+    torch.addcmul(rho, key, v[:, None, None], out=after[0])
     if operands.log_decay is not None:
-        after *= operands.log_decay.exp()[:, None, None]
+        after[0].mul_(operands.log_decay.exp()[:, None, None])
+    if len(after) > 1:
+        after[1].copy_(q.mT)
     if operands.sum_over_head is not None:
         a = operands.sum_over_head(a)
     g = torch.bmm(norm(a)[:, :, 0].transpose(0, 1).to(x.dtype), operands.encoder_v).relu_().mul_(x)

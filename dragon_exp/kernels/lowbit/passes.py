@@ -106,8 +106,10 @@ def attend_again(
     x: Tensor,
     values: Tensor,
     rotation: Tensor,
-    log_decay: Tensor | None,
+    decay: Tensor | None,
     state: Tensor | None,
+    last_q: Tensor | None,
+    shifted: int,
     length: int,
     fused: bool,
 ) -> list[Tensor]:
@@ -115,13 +117,15 @@ def attend_again(
     steps = get_steps(fused)
     q = steps.rotate(x, rotation)
     first = None if state is None else state.to(wide(x.dtype))
-    states, _ = passes.chunk_states(steps, q, values, log_decay, first, length)
-    return [q, steps.scores(q, log_decay), states]
+    scores, states, _ = passes.scores_and_states(
+        steps, q, values, decay, first, last_q, shifted, length
+    )
+    return [q, scores, states]
 
 
 @attend_again.register_fake
 def _(
-    x: Tensor, values: Tensor, rotation: Tensor, log_decay: Any, state: Tensor | None, *_: Any
+    x: Tensor, values: Tensor, rotation: Tensor, decay: Any, state: Tensor | None, *_: Any
 ) -> list[Tensor]:
     scanned = state is not None or x.shape[2] > 1
     states = x.new_empty((*x.shape[:3], x.shape[-1], values.shape[-1]) if scanned else (0,))

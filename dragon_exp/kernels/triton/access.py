@@ -1,6 +1,7 @@
 """How Triton kernels read and write tiles of a contiguous tensor of three axes.
 
-Reads past an edge give zeros, writes there are dropped, and addresses have 64 bits.
+Reads past an edge give zeros, writes there are dropped, and addresses have 64 bits. A read may
+start at any row, even a negative one. Its first column must lie on a 16-byte boundary.
 """
 
 from typing import Any
@@ -31,7 +32,7 @@ def _pointers(tensor, index, row, column):
     rows = row + tl.arange(0, tensor[3])[:, None]
     columns = column + tl.arange(0, tensor[4])[None, :]
     offsets = (tl.cast(index, tl.int64) * tensor[1] + rows) * tensor[2] + columns
-    return tensor[0] + offsets, (rows < tensor[1]) & (columns < tensor[2])
+    return tensor[0] + offsets, (rows >= 0) & (rows < tensor[1]) & (columns < tensor[2])
 
 
 @triton.jit
@@ -57,3 +58,9 @@ def store(tensor, index, row, column, tile):
 @triton.jit
 def dot(a, b, total):
     return tl.dot(a, b, total, input_precision="ieee")  # never tf32
+
+
+@triton.jit
+def add_outer(left, right, index, row, column, total):
+    """total + a tile of leftᵀ · right, for an `Outer`. Its few rows are read as one tile."""
+    return dot(load(left, index, 0, row).T, load(right, index, 0, column), total)

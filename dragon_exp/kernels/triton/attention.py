@@ -1,9 +1,13 @@
-"""Triton kernels of attention: a chunk's scores, their gradient, and ρ from chunk to chunk."""
+"""Triton kernels of attention: a chunk's scores, their gradient, and ρ from chunk to chunk.
+
+At most one of `log_decay` and `clock` is given. `plain` counts the heads before the shifted ones,
+and is None if no head is shifted. An argument that is None leaves no code in the kernel.
+"""
 
 import triton
 import triton.language as tl
 
-from dragon_exp.kernels.triton.access import dot, load, store
+from dragon_exp.kernels.triton.access import add_outer, dot, load, store
 
 
 @triton.jit
@@ -28,32 +32,46 @@ def _inner(
 
 
 @triton.jit
-def _faded(tile, lag, log_decay, head):
+def _faded(tile, lag, log_decay, clock, head, chunk, row, column, C):
+    """The tile decayed from its columns' tokens, which start at `column`, to its rows'."""
     if log_decay is not None:
         tile *= tl.exp(tl.load(log_decay + head) * tl.abs(lag))
+    if clock is not None:
+        t, s = row + tl.arange(0, tile.shape[0]), column + tl.arange(0, tile.shape[1])
+        times = clock + chunk.to(tl.int64) * C
+        now, then = tl.load(times + t, t < C, other=0.0), tl.load(times + s, s < C, other=0.0)
+        tile *= tl.exp(tl.minimum((now[:, None] - then[None, :]).to(tl.float32), 0.0))
     return tile
 
 
-@triton.jit(do_not_specialize=["per_head"])
+@triton.jit(do_not_specialize=["plain", "per_head"])
 def scores(
-    q_rows, q_columns, out, log_decay, per_head, C, n,
+    q_rows, q_columns, out, log_decay, clock, plain, per_head, C, n,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ):  # fmt: skip
     chunk, row, column, lag = _place(C, BM, BN)
-    tile = _inner(q_rows, q_columns, chunk, row, column, n, column < row + BM, BM, BN, BK)
-    tile = _faded(tile, lag, log_decay, chunk // per_head)
+    head, key = chunk // per_head, column
+    if plain is not None:
+        key -= (head >= plain).to(tl.int32)
+    tile = _inner(q_rows, q_columns, chunk, row, key, n, column < row + BM, BM, BN, BK)
+    tile = _faded(tile, lag, log_decay, clock, head, chunk, row, column, C)
     store(out, chunk, row, column, tl.where(lag > 0, tile, 0.0))
 
 
-@triton.jit(do_not_specialize=["per_head"])
+@triton.jit(do_not_specialize=["plain", "per_head"])
 def scores_backward(
-    d_a, values, out, log_decay, per_head, C, D, BM: tl.constexpr, BK: tl.constexpr
+    d_a, values, out, log_decay, clock, plain, per_head, C, D, BM: tl.constexpr, BK: tl.constexpr
 ):  # fmt: skip
+    """Columns here index q. On a shifted head, each is the key of the token after it."""
     chunk, row, column, lag = _place(C, BM, BM)
     if column > row:
         return  # its mirror image writes it
-    tile = _inner(d_a, values, chunk, row, column, D, True, BM, BM, BK)
-    tile = tl.where(lag > 0, _faded(tile, lag, log_decay, chunk // per_head), 0.0)
+    head, token = chunk // per_head, column
+    if plain is not None:
+        shift = (head >= plain).to(tl.int32)
+        token, lag = column + shift, lag - shift
+    tile = _inner(d_a, values, chunk, row, token, D, True, BM, BM, BK)
+    tile = tl.where(lag > 0, _faded(tile, lag, log_decay, clock, head, chunk, row, token, C), 0.0)
     if column == row:
         store(out, chunk, row, row, tile + tile.T)
     else:
@@ -61,9 +79,27 @@ def scores_backward(
         store(out, chunk, column, row, tile.T)
 
 
+@triton.jit
+def clock_backward(d_a, values, scores_in, parts, C, D, BM: tl.constexpr, BK: tl.constexpr):
+    """Each token gets a part from each tile in its row or its column: [chunks, tiles, C]."""
+    chunk, row, column, _ = _place(C, BM, BM)
+    if column > row:
+        return  # these scores are 0
+    terms = _inner(d_a, values, chunk, row, column, D, True, BM, BM, BK)
+    terms *= load(scores_in, chunk, row, column).to(tl.float32)
+    reads, writes = tl.sum(terms, 1), tl.sum(terms, 0)
+    t, s = row + tl.arange(0, BM), column + tl.arange(0, BM)
+    own = parts + chunk.to(tl.int64) * tl.cdiv(C, BM) * C
+    if column == row:
+        tl.store(own + row // BM * C + t, reads - writes, t < C)
+    else:
+        tl.store(own + column // BM * C + t, reads, t < C)
+        tl.store(own + row // BM * C + s, -writes, s < C)
+
+
 @triton.jit(do_not_specialize=["heads", "rows", "chunks"])
 def scan(
-    q, values, states, fade, first, last, heads, rows, chunks, C, n, D,
+    q, values, left, right, states, fade, first, last, heads, rows, chunks, C, n, D,
     REVERSE: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ):  # fmt: skip
     """A program keeps [BM, BN] of one row's and head's ρ in registers, in fp32, to the end."""
@@ -82,7 +118,9 @@ def scan(
         chunk = sequence * chunks + index
         store(states, chunk, neuron, column, rho)
         if fade is not None:
-            rho *= tl.load(fade + head * chunks + index)
+            rho *= tl.load(fade + chunk)
+        if left is not None:
+            rho = add_outer(left, right, chunk, neuron, column, rho)
         for k in range(0, C, BK):
             rho = dot(load(q, chunk, k, neuron).T, load(values, chunk, k, column), rho)
     if first is not None:

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from dragon_exp.kernels import dropout
-from dragon_exp.kernels.triton.access import dot, load, store
+from dragon_exp.kernels.triton.access import add_outer, dot, load, store
 
 FIRST_MULTIPLIER = tl.constexpr(dropout.FIRST_MULTIPLIER)
 SECOND_MULTIPLIER = tl.constexpr(dropout.SECOND_MULTIPLIER)
@@ -175,7 +175,8 @@ def _finish(d_q, d_x_in, d_x_out, rotation, n, chunk, row, column, t):
 
 @triton.jit(do_not_specialize=["chunks", "count"])
 def encode_backward(
-    d_scores, q, d_reads, states, written, d_states, d_x_in, d_x_out, rotation, n, C, chunks, count,
+    d_scores, q, d_reads, states, written, d_states, by_token, by_neuron, d_x_in, d_x_out,
+    rotation, n, C, chunks, count,
     D: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ):  # fmt: skip
     """Programs share the `count` tiles in turn. Each loads its next while it finishes one."""
@@ -190,6 +191,8 @@ def encode_backward(
                 d_q = dot(load(d_reads, chunk, row, k), load(states, chunk, column, k).T, d_q)
             for k in range(0, D, BK):
                 d_q = dot(load(written, chunk, row, k), load(d_states, chunk, column, k).T, d_q)
+        if by_token is not None:
+            d_q = add_outer(by_token, by_neuron, chunk, row, column, d_q)
         t = chunk % chunks * C + row + tl.arange(0, BM)
         # Half a tile at a time needs half the shared memory.
         left, right = d_q.reshape(BM, 2, BN // 2).permute(0, 2, 1).split()

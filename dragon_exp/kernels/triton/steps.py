@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dragon_exp.kernels.decays import is_clock
 from dragon_exp.kernels.dropout import threshold
 from dragon_exp.kernels.layer import Operands
+from dragon_exp.kernels.torch_steps import Outer
 from dragon_exp.kernels.triton.gpu import gpu_of, is_assumed
-from dragon_exp.kernels.triton.tiles import TOKEN, Tile, holding_tile, span, tile_for
+from dragon_exp.kernels.triton.tiles import OUTER_ROWS, TOKEN, Tile, holding_tile, span, tile_for
 
 
 def _cdiv(size: int, tile: int) -> int:
@@ -44,6 +46,20 @@ def _by_head(x: Tensor, height: int, width: int) -> Any:
 
 def _by_chunk(x: Tensor, height: int, width: int) -> Any:
     return _tiled(x.flatten(0, 2), height, width)
+
+
+def _outer(outer: Outer | None, tile: Tile) -> tuple[Any, Any]:
+    if outer is None:
+        return None, None
+    return _by_chunk(outer[0], OUTER_ROWS, tile.m), _by_chunk(outer[1], OUTER_ROWS, tile.n)
+
+
+def _decay_and_shift(decay: Tensor | None, heads: int, shifted: int) -> tuple[Any, ...]:
+    """The arguments `log_decay`, `clock` and `plain` of the kernels in `attention.py`."""
+    plain = heads - shifted if shifted else None
+    if decay is not None and is_clock(decay):
+        return None, decay.contiguous(), plain
+    return decay, None, plain
 
 
 def _launch_projection(kernel: str, tile: Tile, rows: Tensor, out: Tensor, *args: Any) -> None:
@@ -86,7 +102,7 @@ def _padded_rotation(rotation: Tensor, n: int) -> Tensor:
     return torch.nn.functional.pad(rotation, (0, 0, 0, missing)) if missing else rotation
 
 
-def scores(q: Tensor, log_decay: Tensor | None) -> Tensor:
+def scores(q: Tensor, decay: Tensor | None, shifted: int) -> Tensor:
     heads, rows, chunks, size, n = q.shape
     tile = tile_for("scores", q)
     out = q.new_empty(*q.shape[:-1], size)
@@ -94,14 +110,19 @@ def scores(q: Tensor, log_decay: Tensor | None) -> Tensor:
     _launch(
         "attention.scores", (programs,), q,
         _by_chunk(q, tile.m, tile.k), _by_chunk(q, tile.n, tile.k), _by_chunk(out, tile.m, tile.n),
-        log_decay, rows * chunks, size, n,
+        *_decay_and_shift(decay, heads, shifted), rows * chunks, size, n,
         BM=tile.m, BN=tile.n, BK=tile.k, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     return out
 
 
 def scan(
-    q: Tensor, values: Tensor, fade: Tensor | None, first: Tensor | None, reverse: bool
+    q: Tensor,
+    values: Tensor,
+    outer: Outer | None,
+    fade: Tensor | None,
+    first: Tensor | None,
+    reverse: bool,
 ) -> tuple[Tensor, Tensor | None]:
     heads, rows, chunks, size, n = q.shape
     tile, width = tile_for("scan", q), values.shape[-1]
@@ -109,9 +130,11 @@ def scan(
     last = None
     if first is not None:
         first, last = first.contiguous(), first.new_empty(first.shape)
+    if fade is not None:
+        fade = fade.expand(heads, rows, chunks).contiguous()
     _launch(
         "attention.scan", (heads * rows * _cdiv(n, tile.m) * _cdiv(width, tile.n),), q,
-        _by_chunk(q, tile.k, tile.m), _by_chunk(values, tile.k, tile.n),
+        _by_chunk(q, tile.k, tile.m), _by_chunk(values, tile.k, tile.n), *_outer(outer, tile),
         _by_chunk(states, tile.m, tile.n), fade, first, last, heads, rows, chunks, size, n, width,
         REVERSE=reverse, BM=tile.m, BN=tile.n, BK=tile.k,
         num_warps=tile.warps, num_stages=tile.stages,
@@ -160,7 +183,7 @@ def normalize_backward(d_normed: Tensor, a: Tensor, width: int, scale: float) ->
     return d_a
 
 
-def scores_backward(d_a: Tensor, values: Tensor, log_decay: Tensor | None) -> Tensor:
+def scores_backward(d_a: Tensor, values: Tensor, decay: Tensor | None, shifted: int) -> Tensor:
     heads, rows, chunks, size, width = d_a.shape
     tile = tile_for("scores_backward", d_a)
     out = d_a.new_empty(*d_a.shape[:-1], size)
@@ -168,16 +191,32 @@ def scores_backward(d_a: Tensor, values: Tensor, log_decay: Tensor | None) -> Te
     _launch(
         "attention.scores_backward", (programs,), out,
         _by_chunk(d_a, tile.m, tile.k), _by_chunk(values, tile.m, tile.k),
-        _by_chunk(out, tile.m, tile.m), log_decay, rows * chunks, size, width,
+        _by_chunk(out, tile.m, tile.m), *_decay_and_shift(decay, heads, shifted),
+        rows * chunks, size, width,
         BM=tile.m, BK=tile.k, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     return out
+
+
+def clock_backward(d_a: Tensor, values: Tensor, scores: Tensor) -> Tensor:
+    heads, rows, chunks, size, width = d_a.shape
+    tile = tile_for("clock_backward", d_a)
+    tiles = _cdiv(size, tile.m)
+    parts = d_a.new_empty(heads, rows, chunks, tiles, size, dtype=torch.float32)
+    _launch(
+        "attention.clock_backward", (heads * rows * chunks * tiles**2,), parts,
+        _by_chunk(d_a, tile.m, tile.k), _by_chunk(values, tile.m, tile.k),
+        _by_chunk(scores, tile.m, tile.m), parts, size, width,
+        BM=tile.m, BK=tile.k, num_warps=tile.warps, num_stages=tile.stages,
+    )  # fmt: skip
+    return parts.sum(-2)
 
 
 def encode_backward(
     d_scores: Tensor,
     q: Tensor,
     through_states: list[tuple[Tensor, Tensor]],
+    outer: Outer | None,
     d_x: Tensor,
     x: Tensor,
     rotation: Tensor,
@@ -196,7 +235,8 @@ def encode_backward(
     _launch(
         "neurons.encode_backward", (programs,), q,
         _by_chunk(d_scores, tile.m, tile.k), _by_chunk(q, tile.k, tile.n),
-        *(operands or [None] * 4), *(_by_chunk(t, tile.m, tile.n // 2) for t in (d_x, out)),
+        *(operands or [None] * 4), *_outer(outer, tile),
+        *(_by_chunk(t, tile.m, tile.n // 2) for t in (d_x, out)),
         _padded_rotation(rotation, n), n, size, chunks, count,
         D=through_states[0][0].shape[-1] if through_states else 0,
         BM=tile.m, BN=tile.n, BK=tile.k,
@@ -238,12 +278,19 @@ def _launch_token(kernel: str, x: Tensor, width: int, groups: int, *args: Any) -
     return total
 
 
-def token(v: Tensor, operands: Operands, before: Tensor, after: Tensor) -> Tensor:
-    rows, heads, n, width = before.shape
+def token(
+    v: Tensor, operands: Operands, before: tuple[Tensor, ...], after: tuple[Tensor, ...]
+) -> Tensor:
+    rows, heads, n, width = before[0].shape
     encoder, encoder_v, decoder = (matrix.contiguous() for matrix in operands[:3])
     x = v.new_empty(rows, heads, n, dtype=torch.float32)
-    inputs = v.contiguous(), encoder, operands.rotation, operands.log_decay, before, after, x
-    a = _launch_token("token.attend", x, width, rows * heads, *inputs)
+    gate = None if operands.gate is None else operands.gate.float().contiguous()
+    queries = (before[1], after[1]) if len(before) > 1 else (None, None)
+    a = _launch_token(
+        "token.attend", x, width, rows * heads,
+        v.contiguous(), encoder, operands.rotation, operands.log_decay, gate,
+        heads - operands.shifted, before[0], after[0], *queries, x,
+    )  # fmt: skip
     if operands.sum_over_head is not None:
         a = operands.sum_over_head(a.view(rows, heads, 1, width)).contiguous()
     return _launch_token("token.emit", x, width, rows, a, x, encoder_v, decoder)

@@ -28,6 +28,7 @@ HOPPER = {
     "gate": Tile(64, 128, 256, 4, 3),
     "gate_backward": Tile(32, 64, 256, 4, 3),
     "scores_backward": Tile(64, 64, 64, 4, 3),
+    "clock_backward": Tile(64, 64, 64, 4, 3),
     "encode_backward": Tile(128, 128, 32, 4, 5),
     "encode_backward_states": Tile(128, 128, 64, 4, 3),
     "streamed": Tile(128, 128, 64, 4, 2),  # when D is too wide for a program to hold its weights
@@ -43,6 +44,7 @@ HOPPER_SMALL = HOPPER | {
 }
 PORTABLE = Tile(64, 128, 32, 4, 3)  # within the 99 KiB that every GPU since Ampere has
 FP32 = Tile(32, 32, 32, 4, 2)  # without tensor cores, operands live in registers
+OUTER_ROWS = 16  # an `Outer` is read as this many rows, the fewest that a product takes
 # For each program of a one-token kernel: the matrix elements that it takes, and its warps.
 TOKEN = {"token.attend": (8192, 2), "token.emit": (16384, 4)}
 

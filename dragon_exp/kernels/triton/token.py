@@ -33,10 +33,10 @@ def _fire(vector, weights):
     return tl.maximum(tl.sum(vector[:, None] * weights, 0), 0.0, tl.PropagateNan.ALL)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["plain", "rows"])
 def attend(
-    v_in, encoder, rotation, log_decay, before, after, x_out, parts, rows, n, D,
-    BN: tl.constexpr, BD: tl.constexpr,
+    v_in, encoder, rotation, log_decay, gate, plain, before, after, q_before, q_after, x_out, parts,
+    rows, n, D, BN: tl.constexpr, BD: tl.constexpr,
 ):  # fmt: skip
     row, head, first, part, inside = _place(rows, n, D, BN, BD)
     neurons, columns = first + tl.arange(0, BN), tl.arange(0, BD)
@@ -47,12 +47,21 @@ def attend(
     weights = _load_encoder(encoder, head, neurons, columns, n, D)
     v = tl.load(v_in + row * D + columns, columns < D, other=0.0).to(tl.float32)
     cos, sin = cos_sin(tl.load(rotation + neurons // 2 * 2, neurons < n, other=0))
+    if q_before is not None:
+        last_q = tl.load(q_before + units, neurons < n, other=0.0).to(tl.float32)
+    if gate is not None:
+        rho *= tl.exp(tl.load(gate + row * tl.num_programs(1) + head))
     x = _fire(v, weights)
     tl.store(x_out + units, x, neurons < n)
     partner = tl.gather(x, tl.arange(0, BN) ^ 1, 0)
-    q = (x * cos + tl.where(neurons % 2 == 0, -partner, partner) * sin)[:, None]
-    tl.store(parts + part * D + columns, tl.sum(q * rho, 0), columns < D)
-    rho += q * v[None, :]
+    q = x * cos + tl.where(neurons % 2 == 0, -partner, partner) * sin
+    tl.store(parts + part * D + columns, tl.sum(q[:, None] * rho, 0), columns < D)
+    key = q
+    if q_before is not None:
+        key = tl.where(head >= plain, last_q, q)
+        tl.debug_barrier()  # in place, every warp must have read the old q
+        tl.store(q_after + units, q, neurons < n)
+    rho += key[:, None] * v[None, :]
     if log_decay is not None:
         rho *= tl.exp(tl.load(log_decay + head))
     tl.store(after + offsets, rho, inside, eviction_policy="evict_first")
