@@ -107,7 +107,7 @@ def test_the_keys_choices_and_names_that_the_manual_quotes_exist():
     for page in PAGES:
         for quoted in re.findall(r"`([a-z_]+[.=][\w.=]+)`", page.read_text(encoding="utf-8")):
             key, _, value = quoted.partition("=")
-            key = re.sub(r"^(groups|callbacks)\.\w+\.", r"\1.*.", key)
+            key = re.sub(r"^(groups|callbacks|data\.sources)\.\w+\.", r"\1.*.", key)
             first, _, rest = key.partition(".")
             if key in groups and value.islower():
                 exists = value in groups[key] or key == "model"  # the examples add models
@@ -121,7 +121,7 @@ def test_the_keys_choices_and_names_that_the_manual_quotes_exist():
                     "yaml",
                     "fingerprint",
                 )
-                is_entry = first in ("groups", "callbacks") and "." not in rest
+                is_entry = re.fullmatch(r"(groups|callbacks|data\.sources)\.\w+", key)
                 exists = not is_key or is_entry or key in keys or rest.endswith("_target_")
             wrong += [f"{page.name}: {quoted}"] * (not exists)
     assert wrong == []

@@ -48,6 +48,21 @@ def resume_arguments(options: argparse.Namespace, path: str) -> list[str]:
     return [*flags, *kept, f"run.dir={path}"]
 
 
+def sources_table(sources: Mapping[str, Mapping[str, Any]]) -> str:
+    """A mixture's sources, as `plan` and `prepare` report them."""
+    columns = [Column("source", list(sources))]
+    for heading, key, form in (
+        ("tokens", "train_tokens", ","),
+        ("held out", "val_tokens", ","),
+        ("drawn", "drawn_tokens", ","),
+        ("share", "share", ".1%"),
+        ("epochs", "epochs", ",.2f"),
+    ):
+        cells = ["?" if each[key] is None else format(each[key], form) for each in sources.values()]
+        columns.append(Column(heading, cells, True))
+    return as_text(columns)
+
+
 def print_jobs(heading: str, jobs: Sequence[Mapping[str, Any]]) -> None:
     """Print a table of a sweep's jobs or a bundle's stages, from their `JobStatus.to_json`."""
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from dragon_exp.cli.options import Parser, add_config, command_parser, sources_of
+from dragon_exp.cli.output import sources_table
 from dragon_exp.compare.text_table import Column, as_text, one_line
 
 Report = dict[str, Any]
@@ -27,7 +28,7 @@ def run(options: argparse.Namespace) -> Report:
 
 
 def show(report: Report) -> None:
-    parts = (_model, _layout, _pipeline, _schedule, _memory, _budget, _notes)
+    parts = (_model, _layout, _pipeline, _sources, _schedule, _memory, _budget, _notes)
     print("\n\n".join(filter(None, ("\n".join(part(report)) for part in parts))))
 
 
@@ -119,6 +120,12 @@ def _pipeline(report: Report) -> Iterator[str]:
             for cell in range(slot["start"] * width // end, slot["end"] * width // end):
                 cells[cell] = marks[slot["micro_batch"] % 10]
         yield f"{stage['stage']:>5}  {''.join(cells)}"
+
+
+def _sources(report: Report) -> Iterator[str]:
+    if report["sources"]:
+        yield f"Sources, over {report['batch']['steps']:,} steps"
+        yield sources_table(report["sources"])
 
 
 def _schedule(report: Report) -> Iterator[str]:

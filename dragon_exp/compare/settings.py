@@ -8,7 +8,7 @@ from typing import Any
 from dragon_exp.config.fields import keys_of
 from dragon_exp.config.parse import to_dict
 from dragon_exp.config.schema import GroupConfig
-from dragon_exp.config.tags import result_keys
+from dragon_exp.config.tags import data_keys, result_keys
 from dragon_exp.runs.scan import ScannedRun
 
 FINGERPRINT = "data.fingerprint"
@@ -28,7 +28,7 @@ class Settings:
         self.execution: dict[str, Any] = {}
         self.fingerprint = run.spec_value("data", "fingerprint")
         if config is not None:
-            self.result = result_keys(config)
+            self.result, self.content = result_keys(config), data_keys(config)
             self.execution["parallel.name"] = config.parallel.name
             for section in ("parallel", "memory", "model", "data", "task", "trainer"):
                 node = getattr(config, section)

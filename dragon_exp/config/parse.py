@@ -84,7 +84,7 @@ def to_dict(node: Any) -> Any:
 
 @cache
 def known_keys() -> dict[str, Any]:
-    """The type of each dotted key of any choice. `*` stands for a group's or callback's name."""
+    """The type of each dotted key of any choice. `*` stands for a name that the user gives."""
     owners: list[tuple[str, Any]] = [("", Config), ("groups.*.", GroupConfig)]
     owners += [
         (f"{name}.", hint) for name, hint in hints(Config).items() if name not in choice_classes()
@@ -93,6 +93,7 @@ def known_keys() -> dict[str, Any]:
         prefix = "callbacks.*." if group == "callbacks" else f"{group}."
         for cls in choices.values():
             nested = {name: hints(cls)[name] for name in keys_of(cls)}  # such as model.quant
+            nested |= {f"{k}.*": entry for k, hint in nested.items() if (entry := entry_type(hint))}
             owners += [(prefix, cls), *((f"{prefix}{k}.", hint) for k, hint in nested.items())]
     return {
         prefix + name: hints(cls)[name]
@@ -104,7 +105,12 @@ def known_keys() -> dict[str, Any]:
 
 def hint_of(key: str) -> Any:
     """The type of a schema key, or None."""
-    return known_keys().get(re.sub(r"^(groups|callbacks)\.[^.]+\.", r"\1.*.", key))
+    return known_keys().get(re.sub(r"^(groups|callbacks|data\.sources)\.[^.]+\.", r"\1.*.", key))
+
+
+def entry_type(hint: Any) -> Any:
+    """The type of the values, if `hint` is that of a mapping."""
+    return typing.get_args(hint)[1] if typing.get_origin(hint) is dict else None
 
 
 def unknown_key(key: str, others: typing.Iterable[str] = ()) -> UsageError:
@@ -126,12 +132,14 @@ def _mapping(raw: Any, path: str, keys: typing.Iterable[str] = ()) -> Mapping[st
 
 def _build(cls: Any, raw: Any, path: str) -> Any:
     node, keys = cls(), keys_of(cls)
-    for name, value in _mapping(raw, path, keys).items():
+    for name, value in _mapping(raw, path, ["path"] if "path" in keys else keys).items():
         key = f"{path}.{name}".lstrip(".")
         if name == "schedule" and value is not None:
             node.schedule = parse_choice("schedule", value, key)
         elif name in keys and dataclasses.is_dataclass(hints(cls)[name]):
             setattr(node, name, _build(hints(cls)[name], value, key))
+        elif name in keys and entry_type(hints(cls)[name]):
+            setattr(node, name, _entries(value, hints(cls)[name], keys[name], key))
         elif (
             name in keys and isinstance(value, Mapping) and Custom in alternatives(hints(cls)[name])
         ):
@@ -149,6 +157,23 @@ def _build(cls: Any, raw: Any, path: str) -> Any:
         else:
             raise _misplaced_key(node, name, path, key)
     return node
+
+
+def _entries(raw: Any, hint: Any, key: Key, path: str) -> dict[Any, Any]:
+    """A mapping by names or by steps. A null entry is left out, so that an override removes one."""
+    entries, (by, kind) = dict[Any, Any](), typing.get_args(hint)
+    for name, value in _mapping(
+        {} if raw is None else raw, path, ["STEP" if by is int else "NAME"]
+    ).items():
+        if by is int and not re.fullmatch("[0-9]{1,18}", str(name)):
+            raise UsageError(f"{path} is a mapping by step, and {name!r:.40} is not a step.")
+        if value is None:
+            entries.pop(by(name), None)
+        elif dataclasses.is_dataclass(kind):
+            entries[by(name)] = _build(kind, value, f"{path}.{name}")
+        else:
+            entries[by(name)] = _value(value, kind, key, f"{path}.{name}")
+    return entries
 
 
 def _section(name: str, raw: Any) -> Any:
@@ -169,6 +194,8 @@ def _misplaced_key(node: Any, name: str, path: str, key: str) -> UsageError:
             f"{key} does not apply to the {path} {node.name}, only to {', '.join(owners)}. "
             "Remove it, or choose one of those."
         )
+    if path.startswith("data.sources.") and hint_of(f"data.{name}"):
+        return UsageError(f"{key} cannot differ between sources. Set data.{name}.")
     return unknown_key(key, [f"{path}.{sibling}" for sibling in keys_of(node)])
 
 

@@ -87,7 +87,7 @@ class DataConfig(Node):
         "the text or its tokens differ (data.path, val_path, encoding or tokenizer)"
     )
     # The keys that `eval --data` takes the place of, besides those of validation.
-    replaced_by_eval_data = cast(tuple[str, ...], ("path", "url", "sha256", "dataset"))
+    replaced_by_eval_data = cast(tuple[str, ...], ("path", "url", "sha256", "dataset", "sources"))
     # Keys that only some data has. Data with a `seq_len` is one long text, cut into rows.
     seq_len = cast(int | None, None)
     tokenizer = cast(str | None, None)

@@ -6,7 +6,7 @@ from typing import Any
 
 from dragon_exp.config.custom import Custom
 from dragon_exp.config.fields import keys_of
-from dragon_exp.config.parse import to_dict
+from dragon_exp.config.parse import entry_type, hints, to_dict
 from dragon_exp.config.schema import Config, Node
 
 
@@ -35,8 +35,18 @@ def flattened(node: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def data_keys(config: Config) -> dict[str, Any]:
     """The keys that name the data, which `result_keys` leaves to its fingerprint."""
-    named = (name for name, key in keys_of(config.data).items() if key.options.get("by_content"))
-    return {f"data.{name}": getattr(config.data, name) for name in named}
+    return {
+        f"{prefix}.{name}": getattr(node, name)
+        for prefix, node in data_nodes(config).items()
+        for name, key in keys_of(node).items()
+        if key.options.get("by_content")
+    }
+
+
+def data_nodes(config: Config) -> dict[str, Any]:
+    """`data` and each of its sources, by dotted key."""
+    sources = getattr(config.data, "sources", {})
+    return {"data": config.data} | {f"data.sources.{name}": x for name, x in sources.items()}
 
 
 def differences(before: dict[str, Any], after: dict[str, Any]) -> dict[str, str]:
@@ -61,8 +71,8 @@ def _walk(node: Any, prefix: str) -> Iterator[tuple[str, Any]]:
         value, key = getattr(node, field.name), keys.get(field.name)
         if dataclasses.is_dataclass(value):
             yield from _walk(value, f"{prefix}{field.name}.")
-        elif isinstance(node, Config) and isinstance(value, dict):
+        elif dataclasses.is_dataclass(entry_type(hints(type(node))[field.name])):
             for name, entry in value.items():
-                yield from _walk(entry, f"{field.name}.{name}.")
+                yield from _walk(entry, f"{prefix}{field.name}.{name}.")
         elif key and key.tag == "result" and not key.options.get("by_content"):
             yield prefix + field.name, to_dict(value)

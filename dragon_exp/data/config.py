@@ -2,12 +2,13 @@
 
 import io
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from dragon_exp.config.fields import execution, keys_of, result
 from dragon_exp.config.paths import absolute, absolute_if_local
 from dragon_exp.config.schema import Config, DataConfig
+from dragon_exp.data.source_keys import about_source, check_mixture, with_reading_keys
 from dragon_exp.errors import UsageError
 
 MAX_STEP_TOKENS = 2**30  # their ids alone take 8 GiB
@@ -44,12 +45,15 @@ class TextConfig(DataConfig):
     text_field: str = result("text", "The field or column that holds a document.")
     prompt_field: str = result("prompt", "Without `text_field`: the part masked from the loss.")
     completion_field: str = result("completion", "Without `text_field`: the part learned.")
+    sources: dict[str, "SourceConfig"] = result(
+        {}, "A [mixture](mixtures.md), in place of `path`: a `weight` and reading keys by name."
+    )
     seq_len: int = result(64, "Tokens in a row.", least=1, most=2**24)
     val_fraction: float = result(0.1, "Share held out, without `val_path`.", above=0, below=1)
     val_max_tokens: int = result(2_000_000, "Most targets in a validation.", least=1)
     cache_dir: str | None = execution(None, "Where tokens are cached; null is the user's cache.")
 
-    implementation = "dragon_exp.data.text.build_text_dataset"
+    implementation = "dragon_exp.data.build.build_text"
     blank_implementation = "dragon_exp.data.text.BlankText"
     is_tokenized = True
 
@@ -58,11 +62,30 @@ class TextConfig(DataConfig):
         self.cache_dir = absolute(self.cache_dir)
         self.tokenizer = absolute_if_local(self.tokenizer, ["bytes"])
         self.dataset = self.dataset and absolute_if_local(self.dataset)
+        for name, source in self.sources.items():
+            with about_source(name, source):
+                (text := self.of_source(name)).make_paths_absolute()
+            for key in source.reading_keys():
+                setattr(source, key, getattr(text, key))
+
+    def of_source(self, name: str) -> "TextConfig":
+        """The config that reads one source by itself. Keys that it does not set are `data`'s."""
+        own = self.sources[name].reading_keys()
+        if own.keys() & {"val_path", "dataset_val_split"}:
+            own.setdefault("val_fraction", TextConfig().val_fraction)
+        return replace(self, sources={}, **own)
+
+    def texts(self) -> dict[str, "TextConfig"]:
+        """The config of each source or, without sources, this one; by its dotted key."""
+        sources = {f"data.sources.{name}": self.of_source(name) for name in sorted(self.sources)}
+        return sources or {"data": self}
 
     def apply_eval_flags(self, path: str | None, keys: dict[str, Any]) -> None:
         vars(self).update(keys)  # `eval` reads the text at `path` itself, with no training split
 
     def check(self, config: Config) -> None:
+        if self.sources:
+            return self._check_sources(config)
         check_held_out(self.val_path, self.val_fraction, TextConfig().val_fraction)
         check_encoding(self.encoding)
         if self.batch_size * self.seq_len > MAX_STEP_TOKENS:
@@ -72,6 +95,18 @@ class TextConfig(DataConfig):
             )
         self._check_url()
         self._check_dataset()
+
+    def _check_sources(self, config: Config) -> None:
+        for key in keys_of(self):
+            is_place = key in ("path", "val_path", "url", "sha256") or key.startswith("dataset")
+            if is_place and getattr(self, key) != getattr(TextConfig(), key):
+                raise UsageError(
+                    f"data.{key} has no effect beside data.sources. Set data.sources.NAME.{key}."
+                )
+        check_mixture(self.sources, config)
+        for name, source in self.sources.items():
+            with about_source(name, source):
+                self.of_source(name).check(config)
 
     def _check_url(self) -> None:
         if self.url is not None and not re.fullmatch("[0-9a-f]{64}", self.sha256 or ""):
@@ -103,6 +138,11 @@ class TextConfig(DataConfig):
             raise UsageError(
                 "data.dataset_val_split is the split that is trained on. Name another."
             )
+
+
+@dataclass
+class SourceConfig(with_reading_keys(TextConfig)):  # type: ignore[misc]
+    """`data.sources.NAME`"""
 
 
 CHOICES = [TextConfig]

@@ -1,5 +1,6 @@
 """The protocols that a dataset implements."""
 
+from collections.abc import Mapping
 from typing import Any, Protocol, runtime_checkable
 
 IGNORE = -100  # a target that is masked from the loss
@@ -40,6 +41,15 @@ class Described(Protocol):
 
     def summary_line(self) -> str:
         """The dataset's sizes in one line, printed when a run starts."""
+
+
+@runtime_checkable
+class InParts(Protocol):
+    """A validation set of named parts, each of which also gets a loss of its own."""
+
+    @property
+    def validation_parts(self) -> Mapping[str, Any]:
+        """Each part has `validation_rows` and `validation_batch`, as a `Dataset` does."""
 
 
 @runtime_checkable

@@ -1,6 +1,7 @@
 """A corpus as windows of tokens, each with the next tokens as targets."""
 
 import hashlib
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
@@ -109,8 +110,12 @@ class TextDataset(HeldOutText):
         return step % self.stretch * self.seq_len
 
     def batch(self, step: int, rows: range) -> dict[str, Tensor]:
-        first, stretches = step // self.stretch * self.batch_size, self.windows // self.stretch
-        places = [locate(self.seed, stretches, first + row) for row in rows]
+        first = step // self.stretch * self.batch_size
+        return self.windows_of([first + row for row in rows], step)
+
+    def windows_of(self, draws: Sequence[int], step: int) -> dict[str, Tensor]:
+        """What `step` reads of these stretches, which are numbered in the order of training."""
+        places = [locate(self.seed, self.windows // self.stretch, draw) for draw in draws]
         slack = len(self.train) - self.windows * self.seq_len
         offsets = {e: derive_seed("offset", self.seed, e) % slack for e in {e for e, _ in places}}
         length, position = self.stretch * self.seq_len, self.position(step)
@@ -134,12 +139,6 @@ class TextDataset(HeldOutText):
     def prepare_cache(self, accelerator: str) -> dict[str, Any]:
         was_cached = all(corpus.was_cached for corpus in self.corpora)  # opening them has filled it
         return {"cached": was_cached, "cache": str(self.corpora[0].folder)}
-
-
-def build_text_dataset(config: Config, source: StoredModel | None) -> TextDataset:
-    data = cast(TextConfig, config.data)
-    tokenizer = tokenizer_for(data.tokenizer, source)
-    return TextDataset(data, config.seed, tokenizer, config.task.stretches)
 
 
 class BlankText:

@@ -57,7 +57,7 @@ def evaluate(
     with torch.no_grad():
         for item in batches.validation():
             seed_generators(derive_seed("validation", item.first_row))
-            parts.append(Sums(*objective(to_device(item.batch.data, target))))
+            parts.append(item.by_part(Sums(*objective(to_device(item.batch.data, target)))))
     loss, size, sums = add_up(parts, target)
     totals = {name: float(total) for name, total in sums.items()}
     means = validation_metrics(float(loss), float(size), totals, dataset)

@@ -14,6 +14,7 @@ from dragon_exp.config.layout import Machine, resolve_layout
 from dragon_exp.config.parse import parse, to_dict
 from dragon_exp.config.run_length import check_length
 from dragon_exp.config.schema import Config
+from dragon_exp.config.tags import data_nodes
 from dragon_exp.errors import UsageError
 from dragon_exp.optim.config import check_pattern
 
@@ -84,7 +85,7 @@ def _check_run(config: Config) -> None:
 def _check_text(config: Config) -> None:
     """A shell can pass bytes that are not UTF-8. Only paths may contain them."""
     texts = {"run.dir": Path(config.run.dir or "").name}  # it names the run
-    nodes = {k: v for k, v in vars(config).items() if is_dataclass(v)}
+    nodes = {k: v for k, v in vars(config).items() if is_dataclass(v)} | data_nodes(config)
     nodes |= {f"callbacks.{name}": node for name, node in config.callbacks.items()}
     for section, node in nodes.items():
         names = (name for name, key in keys_of(node).items() if not key.options.get("by_content"))

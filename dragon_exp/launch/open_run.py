@@ -99,6 +99,8 @@ def _log_header(job: Job, spec: dict[str, Any], dataset: Dataset) -> None:
     log.info(f"Model  {config.model.name}, {spec['model']['parameters']:,} parameters{executor}")
     if isinstance(dataset, Described):
         log.info(f"Data   {dataset.summary_line()}")
+    for warning in spec["data"].get("warnings", ()):
+        log.warning(warning)
     log.info(f"Layout {layout.name}, {ranks} on {layout.accelerator}, {layout.precision}{graph}")
     if spec["kernel"]["capture"] == "eager":
         log.warning(f"trainer.capture=true: {layout.accelerator} has no graphs; steps run eagerly.")

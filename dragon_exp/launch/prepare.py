@@ -6,10 +6,13 @@ from dragon_exp.config.schema import Config
 from dragon_exp.data.build import build_dataset, describe_data
 from dragon_exp.data.contracts import Cached, Described
 from dragon_exp.hardware.devices import this_machine
+from dragon_exp.launch.resolve_config import fill_auto_keys
 from dragon_exp.launch.starting_weights import find_source
+from dragon_exp.runs.folder import RunFolder
 
 
 def prepare(config: Config) -> dict[str, Any]:
+    config = fill_auto_keys(config, RunFolder.of(config.run), None)
     dataset = build_dataset(config, find_source(config) if config.run.init_from else None)
     report, wanted = describe_data(dataset), config.trainer.accelerator
     if isinstance(dataset, Cached):

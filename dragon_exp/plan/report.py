@@ -23,6 +23,7 @@ from dragon_exp.parallel.pipeline.base import cut_stages
 from dragon_exp.parallel.pipeline.timeline import bubble, timeline
 from dragon_exp.plan.assumptions import assumptions, blank_dataset, machine_for
 from dragon_exp.plan.budget import Budget, Footprint, checked_model
+from dragon_exp.plan.sources import plan_sources
 from dragon_exp.runs.folder import RunFolder
 from dragon_exp.tracing.fake_tensors import UntraceableError, fake_mode
 from dragon_exp.tracing.memory_tracker import KINDS
@@ -50,7 +51,7 @@ def plan(config: Config, notes: Sequence[str] = ()) -> Report:
             "without activations, and neither the bytes sent nor a budget can be checked."
         )
     layout, parameters = found.layout, sum(p.numel() for p in model.parameters())
-    groups = Groups(config.groups, model)
+    groups, (sources, about_sources) = Groups(config.groups, model), plan_sources(config)
     return {
         "plan_format": PLAN_FORMAT,
         "parameters": parameters,
@@ -61,6 +62,7 @@ def plan(config: Config, notes: Sequence[str] = ()) -> Report:
         "groups": _groups(model, groups),
         **_flops(config, tracer, found, executor),
         "batch": _batch(config, layout),
+        "sources": sources,
         "layout": _layout(layout, found.captured),
         "pipeline": _pipeline(config, layout, model),
         "state_layout": _state(config, model),
@@ -69,7 +71,7 @@ def plan(config: Config, notes: Sequence[str] = ()) -> Report:
         "memory": [_memory(config, found, stage) for stage in range(len(found.usages))],
         "sent_bytes": [_named(MESSAGES, each.sent) for each in found.usages] if is_traced else None,
         "budget": verdict,
-        "notes": [*notes, *_caveats(config, layout)],
+        "notes": [*notes, *about_sources, *_caveats(config, layout)],
     }
 
 

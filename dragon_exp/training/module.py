@@ -164,6 +164,7 @@ class Experiment(LightningModule):
         if self._validation_rounds == self.batches.validation_rounds:
             self.strategy.release()  # so that callbacks find the parameters that are trained
         if sums is not None and item.counts:
+            sums = item.by_part(sums)
             self._validation = [add_up([*self._validation, sums], self.objective.device)]
 
     def on_validation_epoch_end(self) -> None:

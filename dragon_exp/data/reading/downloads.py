@@ -44,13 +44,14 @@ def _downloads(
             yield "data.tokenizer", name
     if not isinstance(data, TextConfig):
         return
-    if data.path is None and data.url is not None and not is_downloaded(data):
-        yield "data.url", data.url
-    if data.dataset is not None and not local_folder(data):
-        tokenizer = tokenizer_for(data.tokenizer, source())
-        splits = filter(None, (data.dataset_split, data.dataset_val_split))
-        if not all(has_split(split, data, tokenizer) for split in splits):
-            yield "data.dataset", data.dataset
+    for prefix, text in data.texts().items():
+        if text.path is None and text.url is not None and not is_downloaded(text):
+            yield f"{prefix}.url", text.url
+        if text.dataset is not None and not local_folder(text):
+            tokenizer = tokenizer_for(data.tokenizer, source())
+            splits = filter(None, (text.dataset_split, text.dataset_val_split))
+            if not all(has_split(split, text, tokenizer) for split in splits):
+                yield f"{prefix}.dataset", text.dataset
 
 
 def _is_only_on_hub(name: str, *files: str) -> bool:

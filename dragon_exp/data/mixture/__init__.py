@@ -1,0 +1,1 @@
+"""Several sources of text, mixed by weight."""
