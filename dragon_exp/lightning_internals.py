@@ -1,7 +1,11 @@
 """Every use of Lightning's private API. tests/test_lightning_internals.py fails when one moves."""
 
+from collections.abc import Callable
+
 from lightning.fabric.utilities.distributed import _sync_ddp_if_available
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import WeightAveraging
+from torch.optim.swa_utils import AveragedModel
 
 sync_tensor = _sync_ddp_if_available
 
@@ -22,6 +26,44 @@ def set_global_step(trainer: Trainer, step: int) -> None:
     trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.total.completed = step
 
 
-def set_logged_step(trainer: Trainer, step: int) -> None:
-    """Lightning's own callbacks log at this count, which would start from 0 again on resume."""
+def resume_at(trainer: Trainer, step: int, epoch: int, batch: int) -> None:
+    """Set the counters that Lightning's own checkpoint would, `batch` batches into `epoch`."""
+    epochs, batches = trainer.fit_loop.epoch_progress, trainer.fit_loop.epoch_loop.batch_progress
+    set_global_step(trainer, step)
     trainer.fit_loop.epoch_loop._batches_that_stepped = step
+    batches.total.increment_by(step)
+    batches.current.increment_by(batch)
+    epochs.increment_by(epoch)
+    if batch:
+        epochs.increment_ready()
+        epochs.increment_started()
+        trainer.fit_loop.restarting = True
+
+
+def end_epoch_now(trainer: Trainer) -> None:
+    """Have the loop go on to `on_train_epoch_end`, without another batch."""
+    trainer.fit_loop.epoch_loop.batch_progress.is_last_batch = True
+
+
+def end_epochs_only_if(trainer: Trainer, has_ended: Callable[[], bool]) -> None:
+    """Lightning would also call `on_train_epoch_end` for an epoch that is only interrupted."""
+    end = trainer.fit_loop.on_advance_end
+    trainer.fit_loop.on_advance_end = lambda: end() if has_ended() else None  # type: ignore[method-assign]
+
+
+def validate_now(trainer: Trainer) -> None:
+    """Run the validation loop from a hook. Lightning itself runs it only right after a batch."""
+    trainer.validating = True
+    trainer.fit_loop.epoch_loop.val_loop.run()
+    trainer.training = True
+
+
+def running_hook(module: LightningModule) -> str | None:
+    """The name of the hook that Lightning is calling, which decides `log`'s defaults."""
+    return module._current_fx_name
+
+
+def average_of(callback: WeightAveraging) -> AveragedModel:
+    """The model that the callback has built in its `setup`."""
+    assert callback._average_model is not None
+    return callback._average_model

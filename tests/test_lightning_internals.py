@@ -1,4 +1,7 @@
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import WeightAveraging
+
+from dragon_exp.lightning_internals import resume_at
 
 
 def test_the_private_names_are_still_there():
@@ -11,3 +14,20 @@ def test_the_private_names_are_still_there():
     assert callable(trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor)
     assert trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.total.completed == 0
     assert trainer.fit_loop.epoch_loop._batches_that_stepped == 0
+    assert callable(trainer.fit_loop.on_advance_end)
+    assert callable(trainer.fit_loop.epoch_loop.val_loop.run)
+    assert trainer.fit_loop.epoch_loop.batch_progress.is_last_batch is False
+    assert LightningModule()._current_fx_name is None
+    assert WeightAveraging()._average_model is None
+
+
+def test_the_counters_can_be_set():
+    trainer = Trainer(accelerator="cpu", logger=False, enable_checkpointing=False)
+    trainer.strategy.connect(module := LightningModule())
+    module.automatic_optimization = False
+    resume_at(trainer, step=7, epoch=2, batch=1)
+    loop = trainer.fit_loop
+    assert (trainer.global_step, trainer.current_epoch) == (7, 2)
+    assert (loop.total_batch_idx, loop.batch_idx) == (6, 0)
+    loop.update_restart_stage()
+    assert loop.restarted_mid_epoch

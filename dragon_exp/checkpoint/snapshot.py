@@ -1,6 +1,6 @@
 """Copy weights and optimizer state out of any layout by parameter name, and load them back."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
@@ -19,10 +19,24 @@ from dragon_exp.runs.checkpoints import Checkpoint
 _NUMBERS = {"int": int, "float": float, "bool": bool}
 
 
-def _named_state(strategy: Strategy) -> Iterator[tuple[str, str, Tensor]]:
+def held_weights(strategy: Strategy) -> dict[str, Tensor]:
+    """This rank's part of each entry of the model's state dict, if it has one."""
+    tied = {name: strategy.parameters.get(owner) for name, owner in strategy.aliases.items()}
+    buffers = dict(strategy.objective.model.named_buffers(remove_duplicate=False))
+    held: dict[str, Any] = {**buffers, **strategy.parameters, **tied}
+    return {name: held[name] for name in strategy.shapes if held.get(name) is not None}
+
+
+def _named_state(
+    strategy: Strategy, averaged: Mapping[str, Tensor] | None
+) -> Iterator[tuple[str, str, Tensor]]:
     """(key, parameter's name, whole tensor) for the weights and the optimizer's state."""
     for name, tensor in strategy.whole_weights():
-        yield f"model/{name}", name, tensor
+        yield f"{'model' if averaged is None else 'training'}/{name}", name, tensor
+    for name, tensor in (averaged or {}).items():
+        owner = strategy.aliases.get(name, name)
+        whole = strategy.whole(owner, tensor.detach()) if owner in strategy.parameters else tensor
+        yield f"model/{name}", name, whole
     for name in strategy.parameters:
         optimized = strategy.optimized(name)
         for key, value in sorted(strategy.optimizer.state.get(optimized, {}).items()):
@@ -37,15 +51,20 @@ def _named_state(strategy: Strategy) -> Iterator[tuple[str, str, Tensor]]:
                 raise RunError(f"The optimizer's state {key!r} is not a tensor or a number.")
 
 
-def take_snapshot(strategy: Strategy, sharded: bool) -> tuple[dict[str, Tensor], bool]:
-    """Copies on the CPU of what this rank is to write, and whether the weights are finite."""
+def take_snapshot(
+    strategy: Strategy, sharded: bool, averaged: Mapping[str, Tensor] | None = None
+) -> tuple[dict[str, Tensor], bool]:
+    """Copies on the CPU of what this rank is to write, and whether the weights are finite.
+
+    `averaged` has the form of `held_weights`, and becomes the model that the checkpoint offers.
+    """
     ranks, mine, finite = strategy.ranks, dict[str, Tensor](), True
     # A pipeline's ranks hold different tensors already; elsewhere each takes a slice of every one.
     sliced = sharded and ranks.world > 1 and strategy.layout.stages == 1
     mesh = DeviceMesh.from_group(ranks.control, "cpu") if sliced else None
-    for key, name, tensor in _named_state(strategy):
+    for key, name, tensor in _named_state(strategy, averaged):
         writes = strategy.writer(name) == ranks.rank
-        if writes and name in strategy.groups.owners and key.startswith("model/"):
+        if writes and name in strategy.groups.owners and not key.startswith("optimizer/"):
             finite &= bool(tensor.isfinite().all())
         if mesh and tensor.numel() >= ranks.world and tensor.ndim:
             mine[key] = _slice(tensor, mesh, ranks.rank)

@@ -1,6 +1,7 @@
 """A checkpoint's tensors: safetensors (`full`) or torch.distributed.checkpoint (`sharded`).
 
-A key is `part/name`, where the part is `model`, `optimizer` or `extra`.
+A key is `part/name`, where the part is `model`, `optimizer` or `extra`. If `model` has averaged
+weights, the part `training` has those that train.
 """
 
 import io
@@ -24,7 +25,7 @@ from dragon_exp.models.dragon.bdh import read_state_dict
 from dragon_exp.models.dragon.lowbit.packing import unpack_weights
 from dragon_exp.runs.stored import StoredModel
 
-PARTS = ("model", "optimizer", "extra")
+PARTS = ("model", "training", "optimizer", "extra")
 _METADATA = ".metadata"
 
 warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or uninitialized")
@@ -85,12 +86,18 @@ class Reader:
         return {name: self.read(part, name) for name in self.shapes(part)}
 
 
-def read_weights(stored: StoredModel, into: ModelConfig | None = None) -> Weights:
-    """The state dict, unpacked for the model `into`, which by default is the stored one."""
+def read_weights(
+    stored: StoredModel, into: ModelConfig | None = None, resuming: bool = False
+) -> Weights:
+    """The state dict, unpacked for the model `into`, which by default is the stored one.
+
+    A run that is `resuming` gets the weights that it trained, and not their average.
+    """
     path = stored.path
     if stored.kind == "checkpoint":
         reader = Reader(path)
-        return Weights(path, reader.shapes("model"), partial(reader.read, "model"))
+        part = "training" if resuming and reader.shapes("training") else "model"
+        return Weights(path, reader.shapes(part), partial(reader.read, part))
     if stored.kind == "bdh":
         return Weights.of(path, read_state_dict(path))
     return Weights.of(path, unpack_weights(stored.config.model, load_file(path), path, into))

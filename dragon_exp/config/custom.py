@@ -52,7 +52,15 @@ class CustomOptimizer(Custom, OptimizerConfig):
 
 @dataclass
 class CustomCallback(Custom, CallbackConfig):
-    pass
+    """Without torch, only a class's name can tell that it is one of Lightning's kinds."""
+
+    @property
+    def ends_runs(self) -> bool:  # type: ignore[override]
+        return self._target_.endswith("EarlyStopping")
+
+    @property
+    def changes_result(self) -> bool:  # type: ignore[override]
+        return self._target_.endswith(("EarlyStopping", "WeightAveraging"))
 
 
 CHOICES = [CustomModel, CustomData, CustomTask, CustomOptimizer, CustomCallback]

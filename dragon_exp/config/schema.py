@@ -263,6 +263,8 @@ class CallbackConfig(Node):
 
     config_group = "callbacks"
     ends_runs = False  # it may end a run at a validation, so trainer.val_every is a result key
+    averages = False  # it validates and saves an average of the weights
+    changes_result = False  # the keys of this user's class are result keys
 
     def is_active(self, config: "Config") -> bool:
         return True

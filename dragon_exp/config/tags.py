@@ -60,7 +60,8 @@ def differences(before: dict[str, Any], after: dict[str, Any]) -> dict[str, str]
 
 def _walk(node: Any, prefix: str) -> Iterator[tuple[str, Any]]:
     # Which layout, logger or callback was chosen is a matter of execution; their keys have tags.
-    if not prefix.startswith(("parallel.", "logger.", "callbacks.")):
+    is_execution = prefix.startswith(("parallel.", "logger.", "callbacks."))
+    if not is_execution or getattr(node, "changes_result", False):
         if isinstance(node, Custom):
             yield f"{prefix}_target_", node._target_
             yield from ((prefix + name, value) for name, value in node.arguments.items())

@@ -22,6 +22,7 @@ from dragon_exp.runs.stored import StoredModel
 from dragon_exp.step.contracts import ChecksModel
 from dragon_exp.step.objective import build_task
 from dragon_exp.training.callbacks.build import chosen_callbacks
+from dragon_exp.training.callbacks.custom import custom_callbacks
 from dragon_exp.training.loggers.base import build_logger
 
 
@@ -124,6 +125,7 @@ def check_training(config: Config, layout: Layout, dataset: Dataset) -> nn.Modul
     task = build_task(config, dataset)
     if isinstance(task, ChecksModel):
         task.check_model(model, layout)
+    custom_callbacks(config)
     for callback in chosen_callbacks(config):
         callback.check_before_launch(model, dataset)
     config.parallel.load().check_support(config, layout, model, task)

@@ -24,7 +24,7 @@ from dragon_exp.optim.build import muon_matrices
 from dragon_exp.optim.groups import Groups
 from dragon_exp.step.capture import uses_program
 from dragon_exp.step.stepper import is_deterministic
-from dragon_exp.training.callbacks.build import custom_callbacks
+from dragon_exp.training.callbacks.custom import custom_callbacks
 
 _PACKAGES = ("dragon-exp", "torch", "lightning", "hydra-core", "deepspeed", "triton", "wandb")
 

@@ -45,14 +45,20 @@ def build_optimizer(
     matrices: list[str],
     shards: Shards | None = None,
 ) -> Optimizer:
-    """An optimizer over the parameters that ever train. Each parameter group has a `name`."""
+    """An optimizer over the parameters that ever train.
+
+    A parameter group's `group` is its key under `groups`, or None. Its `name` is for monitors.
+    """
     found: dict[tuple[str | None, bool], dict[str, Any]] = {}
     for name, parameter in parameters.items():
         if name in groups.owners and not groups.config_of(name).always_frozen:
             key = (groups.owners[name], name in matrices)
-            group = found.setdefault(key, {"name": key[0], "muon": key[1], "params": []})
+            group = found.setdefault(key, {"group": key[0], "muon": key[1], "params": []})
             group["params"].append((name, parameter))
-    listed = list(found.values()) or [{"name": None, "params": []}]  # a stage may be all frozen
+    for (owner, is_muon), group in found.items():
+        if label := "/".join(filter(None, [owner, "muon" * is_muon])):
+            group["name"] = label
+    listed = list(found.values()) or [{"group": None, "params": []}]  # a stage may be all frozen
     return cast(Optimizer, config.optimizer.load()(config, listed, shards))
 
 
@@ -100,4 +106,4 @@ def settings_at(config: Config, name: str | None, step: int) -> tuple[float, flo
 
 def apply_settings(optimizer: torch.optim.Optimizer, config: Config, step: int) -> None:
     for group in optimizer.param_groups:
-        group["lr"], group["weight_decay"] = settings_at(config, group["name"], step)
+        group["lr"], group["weight_decay"] = settings_at(config, group["group"], step)

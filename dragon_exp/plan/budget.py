@@ -18,7 +18,7 @@ from dragon_exp.tracing.fake_tensors import UntraceableError, fake_mode
 from dragon_exp.tracing.memory_tracker import CUBLAS_WORKSPACE, KINDS
 from dragon_exp.tracing.tracer import Tracer, Usage
 from dragon_exp.training.autotune import HEADROOM
-from dragon_exp.training.callbacks.build import custom_callbacks
+from dragon_exp.training.callbacks.custom import custom_callbacks
 
 Changes = dict[str, Any]  # values by their keys
 

@@ -23,7 +23,7 @@ from dragon_exp.runs.console import log
 from dragon_exp.runs.files import read_json, sync, update_link, write_json
 from dragon_exp.runs.folder import RunFolder, check_format
 
-CHECKPOINT_FORMAT = 1
+CHECKPOINT_FORMAT = 2  # 2 has averaged weights. A checkpoint without them is still format 1.
 MANIFEST = "checkpoint.json"
 TOKENIZER = "tokenizer.json"
 CARRIED = "carried-*.safetensors"  # a streamed run's state, which only resuming reads
@@ -159,8 +159,7 @@ def commit(path: Path, manifest: dict[str, Any]) -> None:
     for file in files:
         sync(file)
     checksums = {file.name: _checksum(file) for file in files}
-    header = {"checkpoint_format": CHECKPOINT_FORMAT, "files": checksums}
-    write_json(staged / MANIFEST, _with_checksum(header | manifest))
+    write_json(staged / MANIFEST, _with_checksum({"files": checksums} | manifest))
     sync(staged)
     staged.rename(path)
     sync(path.parent)

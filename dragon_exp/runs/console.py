@@ -53,6 +53,27 @@ def logging_to(path: Path) -> Iterator[None]:
             handler.close()
 
 
+class _Forward(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        log.handle(record)
+
+
+@contextmanager
+def including(name: str) -> Iterator[None]:
+    """Put the messages of a library's logger in this log, and nowhere else."""
+    other, handler = logging.getLogger(name), _Forward()
+    level, propagates = other.level, other.propagate
+    other.setLevel(logging.INFO)
+    other.propagate = False
+    other.addHandler(handler)
+    try:
+        yield
+    finally:
+        other.removeHandler(handler)
+        other.setLevel(level)
+        other.propagate = propagates
+
+
 @contextmanager
 def silenced() -> Iterator[None]:
     """Turn the log off, as on the ranks that would only repeat rank 0's lines."""

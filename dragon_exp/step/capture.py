@@ -15,11 +15,17 @@ from dragon_exp.hardware.graphs import GraphedFunction
 from dragon_exp.step.gradients import MicroBatch, StepResult
 from dragon_exp.step.program import TrainingProgram
 
-STEP_HOOKS = ("on_after_backward", "on_before_optimizer_step")
+STEP_HOOKS = (
+    "on_before_backward",
+    "on_after_backward",
+    "on_before_optimizer_step",
+    "on_before_zero_grad",
+)
 
 
-def _has_step_hook(callback: Callback) -> bool:
-    return any(getattr(type(callback), name) is not getattr(Callback, name) for name in STEP_HOOKS)
+def has_hook(callback: Callback, name: str) -> bool:
+    """Whether the callback's class overrides a hook, or a `LambdaCallback` was given it."""
+    return getattr(getattr(callback, name), "__func__", None) is not getattr(Callback, name)
 
 
 def uses_program(config: Config, layout: Layout, callbacks: Sequence[Callback]) -> bool:
@@ -33,14 +39,14 @@ def uses_program(config: Config, layout: Layout, callbacks: Sequence[Callback]) 
         obstacle = "fp16 looks for an overflow in each step"
     elif offloaded(config):
         obstacle = f"memory.offload={config.memory.offload} allocates on the host in each step"
-    elif any(map(_has_step_hook, callbacks)):
-        obstacle = f"a callback has {' or '.join(STEP_HOOKS)}"
+    elif hooks := [name for name in STEP_HOOKS for each in callbacks if has_hook(each, name)]:
+        obstacle = f"a callback has {hooks[0]}"
     if config.trainer.capture is True and obstacle:
         raise UsageError(f"trainer.capture=true cannot work, since {obstacle}. Set it to auto.")
     if config.trainer.capture != "auto":
         return config.trainer.capture
     # Users' code may branch on values or change shapes, which only they can know.
-    own_code = any(not key.startswith("callbacks.") for key, _ in custom_nodes(config))
+    own_code = any(not key.startswith(("callbacks.", "logger")) for key, _ in custom_nodes(config))
     return layout.accelerator == "cuda" and not obstacle and not own_code
 
 

@@ -5,9 +5,12 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import cast
 
 import torch
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.loggers.logger import DummyLogger, Logger
 from lightning.pytorch.utilities import rank_zero_only
 from torch import nn
 
@@ -23,7 +26,7 @@ from dragon_exp.models.contracts import Keyed, Tunable
 from dragon_exp.optim.groups import Groups
 from dragon_exp.parallel.base import Strategy, build_strategy
 from dragon_exp.parallel.ranks import Ranks
-from dragon_exp.runs.console import logging_to, silenced
+from dragon_exp.runs.console import including, logging_to, silenced
 from dragon_exp.runs.folder import wait_for_file
 from dragon_exp.runs.job import Job
 from dragon_exp.runs.stored import StoredModel
@@ -32,8 +35,8 @@ from dragon_exp.step.batches import Batches
 from dragon_exp.step.capture import uses_program
 from dragon_exp.step.objective import Objective, build_task
 from dragon_exp.training.autotune import allocating_weights, within_memory
-from dragon_exp.training.callbacks.build import custom_callbacks, step_callbacks
-from dragon_exp.training.callbacks.checkpoints import restore
+from dragon_exp.training.callbacks.build import step_callbacks
+from dragon_exp.training.callbacks.custom import custom_callbacks
 from dragon_exp.training.callbacks.loop_control import LoopControl
 from dragon_exp.training.callbacks.metrics_file import MetricsFile
 from dragon_exp.training.loggers.base import LogSteps, RunLogger, build_logger
@@ -50,18 +53,15 @@ def fit(job: Job, ranks: Ranks, signals: Signals) -> None:
         dataset = _build_same_dataset(job, ranks)
         custom = custom_callbacks(config)
         captures = uses_program(config, job.layout, custom)
-        attach = partial(attach_new_model, dataset, job.weights)
+        attach = partial(attach_new_model, dataset, job.weights, resuming=bool(job.checkpoint))
         with within_memory(job, ranks, attach, captures) as layout:
             strategy = build_strategy(config, layout, ranks)
-            module = Experiment(job, strategy, attach(strategy), captures)
+            module = Experiment(job, strategy, attach(strategy), captures, custom)
             metrics = MetricsFile(job.folder) if is_rank_zero else None
             writers = filter(None, [metrics, LogSteps(logger) if logger else None])
-            builtin = step_callbacks(module, is_rank_zero, *writers)
+            builtin = step_callbacks(module, is_rank_zero, job.checkpoint, *writers)
             callbacks = [*custom, *builtin, LoopControl(builtin, signals, job.deadline)]
-            if job.checkpoint:
-                restore(job.checkpoint, module, strategy, callbacks)
-                ranks.wait_for_all()  # one node's disk may be slower
-            _build_trainer(job, strategy, callbacks, logger).fit(module)
+            _build_trainer(module, strategy, callbacks, logger).fit(module)
             assert module.stop is not None
             held, (status, reason) = ranks.gather(strategy.held_bytes()), module.stop
             if metrics:
@@ -73,7 +73,7 @@ def _reporting(job: Job, is_rank_zero: bool) -> Iterator[RunLogger | None]:
     """Open train.log and the logger on rank 0, and silence the other ranks."""
     logger = build_logger(job.config, job.folder) if is_rank_zero else None
     console = logging_to(job.folder.log_file) if is_rank_zero else silenced()
-    with console, warnings.catch_warnings():
+    with console, including("lightning.pytorch.callbacks"), warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="lightning")  # its advice does not fit our loop
         if logger is None:
             yield None
@@ -107,10 +107,12 @@ def _build_same_dataset(job: Job, ranks: Ranks) -> Dataset:
     return dataset
 
 
-def attach_new_model(dataset: Dataset, source: StoredModel | None, strategy: Strategy) -> Batches:
+def attach_new_model(
+    dataset: Dataset, source: StoredModel | None, strategy: Strategy, resuming: bool = False
+) -> Batches:
     """Build the model, from `source`'s weights if given, and attach it to `strategy`."""
     config, vocab_size = strategy.config, getattr(dataset, "vocab_size", None)
-    stored = read_weights(source, config.model) if source else None
+    stored = read_weights(source, config.model, resuming) if source else None
     with allocating_weights(strategy):
         return attach_model(
             strategy, dataset, *start_model(config.model, vocab_size, config.seed, stored)
@@ -133,24 +135,39 @@ def attach_model(
     return Batches(dataset, config.seed, *sizes, strategy.data_rank, layout.data, keyed)
 
 
+class RunTrainer(Trainer):
+    """Tells callbacks the run's length. The loop has no limit of steps: `LoopControl` ends it."""
+
+    @property
+    def max_steps(self) -> int:
+        return cast(Strategy, self.strategy).config.trainer.max_steps
+
+    estimated_stepping_batches = max_steps
+
+
 def _build_trainer(
-    job: Job, strategy: Strategy, callbacks: list[Callback], logger: RunLogger | None
+    module: Experiment, strategy: Strategy, callbacks: list[Callback], logger: RunLogger | None
 ) -> Trainer:
+    config = module.config
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
-    trainer = Trainer(
+    loggers: list[Logger] = []
+    if config.logger.implementation:  # as in Lightning, callbacks find a logger on every rank
+        loggers = [logger.for_callbacks if logger else DummyLogger()]
+    trainer = RunTrainer(
         strategy=strategy,
-        accelerator=job.layout.accelerator,
+        accelerator=strategy.layout.accelerator,
         devices=1,
         callbacks=callbacks,
-        logger=logger or False,
-        default_root_dir=job.folder.path,
-        max_epochs=1,
+        logger=loggers,
+        log_every_n_steps=config.trainer.log_every,
+        default_root_dir=module.folder.path,
+        max_epochs=module.epochs.at(config.trainer.max_steps - 1) + 1,
+        reload_dataloaders_every_n_epochs=1,  # epochs may differ in length
         val_check_interval=1,
         check_val_every_n_epoch=None,
         inference_mode=False,
         use_distributed_sampler=False,
-        enable_checkpointing=False,
-        enable_progress_bar=False,
+        enable_progress_bar=any(isinstance(each, ProgressBar) for each in callbacks),
         enable_model_summary=False,
         enable_autolog_hparams=False,
     )

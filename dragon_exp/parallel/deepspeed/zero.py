@@ -49,7 +49,7 @@ class ZeroStrategy(Strategy):
     def make_optimizer(self) -> torch.optim.Optimizer:
         optimizer = super().make_optimizer()
         optimizer.param_groups = [
-            group | {"params": [parameter], "param_names": [name]}
+            group | {"params": [parameter], "param_names": [name], "name": name}
             for group in optimizer.param_groups
             for name, parameter in zip(group["param_names"], group["params"], strict=True)
         ]

@@ -16,6 +16,7 @@ from dragon_exp.runs.media import Picture, Video
 from dragon_exp.tasks.distill.config import ArtifactsConfig, require_extra
 from dragon_exp.tasks.distill.dataset import ImageDataset
 from dragon_exp.tasks.distill.drawing import draw, write_video
+from dragon_exp.training.callbacks.averaging import averaged_weights
 from dragon_exp.training.callbacks.base import Order, StepCallback
 
 
@@ -49,7 +50,8 @@ class Artifacts(StepCallback):
             return
         step = self.module.step
         self.module.clock.pause()
-        weights = gather_weights(self.strategy)
+        with averaged_weights(self.module):
+            weights = gather_weights(self.strategy)
         if self.strategy.is_global_zero:
             try:
                 self.module.media[self.name] = self._write(weights)

@@ -14,6 +14,7 @@ from dragon_exp.runs.console import log
 from dragon_exp.runs.rows import append_row
 from dragon_exp.tasks.lm.config import SamplesConfig
 from dragon_exp.tasks.lm.generation import Sampling, continue_text
+from dragon_exp.training.callbacks.averaging import averaged_weights
 from dragon_exp.training.callbacks.base import Order, StepCallback
 
 
@@ -29,8 +30,11 @@ class Samples(StepCallback):
             raise UsageError(f"callbacks.{self.name}.prompt has no tokens. Give at least one word.")
 
     def on_step_end(self) -> None:
-        if not self.is_due(self.config.every):
-            return
+        if self.is_due(self.config.every):
+            with averaged_weights(self.module):
+                self._record_sample()
+
+    def _record_sample(self) -> None:
         step, stop = self.module.step, self.module.stop
         self.module.clock.pause()
         weights = None if self.strategy.layout.name == "single" else gather_weights(self.strategy)

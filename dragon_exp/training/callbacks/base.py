@@ -1,4 +1,4 @@
-"""Lightning's callback, typed for our module and with one more hook."""
+"""Lightning's callback, typed for our module and with two more hooks."""
 
 from enum import IntEnum
 from typing import cast
@@ -36,8 +36,11 @@ class StepCallback(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self.module, self.strategy = cast(Experiment, pl_module), cast(Strategy, trainer.strategy)
 
+    def before_validation(self) -> None:
+        """Called ahead of every callback's `on_validation_start`."""
+
     def on_step_end(self) -> None:
-        """Called after each update and its validation, if any, and after step 0's validation."""
+        """Called after each update, its validation and its epoch's end; and for step 0."""
 
     def is_due(self, every: int | None) -> bool:
         """Whether to do slow work now: every `every` steps, and at an end that is not urgent.

@@ -2,13 +2,8 @@
 
 import pkgutil
 
-from lightning.pytorch import Callback
-from lightning.pytorch.callbacks import Checkpoint
-
-from dragon_exp.config.custom import Custom
-from dragon_exp.config.instantiate import instantiate
 from dragon_exp.config.schema import Config
-from dragon_exp.errors import UsageError
+from dragon_exp.runs.checkpoints import Checkpoint
 from dragon_exp.training.callbacks.base import StepCallback
 from dragon_exp.training.callbacks.checkpoints import Checkpoints
 from dragon_exp.training.callbacks.freezing import Freezing
@@ -17,19 +12,6 @@ from dragon_exp.training.callbacks.profile import Profile
 from dragon_exp.training.callbacks.progress import ProgressReport
 from dragon_exp.training.callbacks.throughput import Throughput
 from dragon_exp.training.module import Experiment
-
-
-def custom_callbacks(config: Config) -> list[Callback]:
-    callbacks = []
-    for name, node in config.callbacks.items():
-        if isinstance(node, Custom):
-            callback = instantiate(node, f"callbacks.{name}")
-            if not isinstance(callback, Callback):
-                raise UsageError(f"callbacks.{name} is not a lightning.pytorch.Callback.")
-            if isinstance(callback, Checkpoint):
-                raise UsageError(f"callbacks.{name}: use the checkpoint.* keys to save a run.")
-            callbacks.append(callback)
-    return callbacks
 
 
 def chosen_callbacks(config: Config) -> list[StepCallback]:
@@ -42,7 +24,7 @@ def chosen_callbacks(config: Config) -> list[StepCallback]:
 
 
 def step_callbacks(
-    module: Experiment, is_rank_zero: bool, *more: StepCallback
+    module: Experiment, is_rank_zero: bool, resumed: Checkpoint | None, *more: StepCallback
 ) -> list[StepCallback]:
     config = module.config
     callbacks = [
@@ -52,7 +34,7 @@ def step_callbacks(
         *([PipelineTraffic()] if config.parallel.is_pipeline else []),
         *more,
         ProgressReport(),
-        Checkpoints(),
+        Checkpoints(resumed),
         *chosen_callbacks(config),
     ]
     wanted = (each for each in callbacks if is_rank_zero or not each.rank_zero_only)

@@ -1,16 +1,17 @@
 """Save checkpoints when they are due, and restore a run from one."""
 
+import copy
 import math
 import shutil
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
-from lightning.pytorch import Callback
+from lightning.pytorch import LightningModule, Trainer
 from safetensors import SafetensorError
 from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
@@ -20,12 +21,12 @@ from dragon_exp.checkpoint.snapshot import HasRankState, load_optimizer, take_sn
 from dragon_exp.checkpoint.tensors import Reader, write_full, write_sharded
 from dragon_exp.config.parse import to_dict
 from dragon_exp.errors import RunError
-from dragon_exp.parallel.base import Strategy
 from dragon_exp.runs import checkpoints
 from dragon_exp.runs.console import log
 from dragon_exp.runs.files import sync, system_reason
 from dragon_exp.training.callbacks.base import Order, StepCallback
-from dragon_exp.training.module import Experiment, diverged
+from dragon_exp.training.callbacks.checkpoint_hooks import call_load_hooks, call_save_hooks
+from dragon_exp.training.module import diverged
 
 
 class Checkpoints(StepCallback):
@@ -34,14 +35,32 @@ class Checkpoints(StepCallback):
     order = Order.SAVE
     state_key = "Checkpoints"
 
-    def __init__(self) -> None:
+    def __init__(self, resumed: checkpoints.Checkpoint | None) -> None:
+        self.resumed = resumed
         self.best: list[float] = []  # the lowest validation losses so far
         self._saved_at = time.monotonic()
         self._writer = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
+        self._unvalidated: tuple[dict[str, Any], dict[str, Any]] | None = None
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """As Lightning does, restore users' callbacks after their own `setup`."""
+        super().setup(trainer, pl_module, stage)
+        if self.resumed:
+            self._restore(self.resumed)
+            self.strategy.ranks.wait_for_all()  # one node's disk may be slower
+
+    def before_validation(self) -> None:
+        """Keep the state to save if the validation is cut short, since it then runs again."""
+        callbacks = self.module.trainer.callbacks  # type: ignore[attr-defined]
+        own = [each for each in callbacks if not isinstance(each, StepCallback)]
+        states = copy.deepcopy({each.state_key: each.state_dict() for each in own})
+        self._unvalidated = states, self.module.rates.changes(self.strategy.optimizer)
 
     def on_step_end(self) -> None:
         module, config = self.module, self.module.config.checkpoint
+        if not module.owes_validation:
+            self._unvalidated = None
         if self._writing and self._writing.done():
             self.wait()
         is_old = time.monotonic() - self._saved_at >= 60 * (config.every_minutes or math.inf)
@@ -77,22 +96,20 @@ class Checkpoints(StepCallback):
             return
         module.fetch_step_metrics()
         sharded = config.format == "sharded"
-        tensors, finite = take_snapshot(self.strategy, sharded)
+        state, averaged = self._state()
+        tensors, finite = take_snapshot(self.strategy, sharded, averaged)
         if not finite:
             raise diverged(module.step, "a weight has a value")
         extra: dict[str, Tensor] = {}
-        state = {
-            "module": module.progress_state(),
-            "callbacks": {each.state_key: each.state_dict() for each in module.trainer.callbacks},  # type: ignore[attr-defined]
-        }
         manifest = {
+            "checkpoint_format": 1 if averaged is None else checkpoints.CHECKPOINT_FORMAT,
             "step": module.step,
             "owes_validation": module.owes_validation,
             "val_loss": loss,
             "vocab_size": getattr(dataset, "vocab_size", None),
             "fingerprint": dataset.fingerprint,
             "config": to_dict(module.config),
-            "state": pack(state, extra),
+            "state": pack(state, extra, self.strategy),
         }
         if self.strategy.is_global_zero:
             tensors |= {f"extra/{key}": tensor for key, tensor in extra.items()}
@@ -102,6 +119,40 @@ class Checkpoints(StepCallback):
         group = self.strategy.ranks.writers if sharded or write_own else None
         self._writing = self._writer.submit(self._write, path, tensors, write_own, manifest, group)
         self._saved_at = time.monotonic()
+
+    def _state(self) -> tuple[dict[str, Any], dict[str, Tensor] | None]:
+        """All that is not a weight or the optimizer's, and any weights that replace the model's."""
+        module, strategy = self.module, self.strategy
+        earlier, changes = self._unvalidated or ({}, module.rates.changes(strategy.optimizer))
+        callbacks = module.trainer.callbacks  # type: ignore[attr-defined]
+        states = {each.state_key: each.state_dict() for each in callbacks} | earlier
+        entries, averaged = call_save_hooks(module, states)
+        changes = {k: v for part in strategy.ranks.all_gather(changes) for k, v in part.items()}
+        state = {
+            "module": module.progress_state(),
+            "rates": {"step": module.rates.step, "changes": changes},
+            "callbacks": entries.pop("callbacks", {}),
+            "entries": entries,
+        }
+        return state, averaged
+
+    def _restore(self, checkpoint: checkpoints.Checkpoint) -> None:
+        """Load everything but the weights, which the model got before it was distributed."""
+        module, strategy, reader = self.module, self.strategy, Reader(checkpoint.path)
+        load_optimizer(strategy, reader)
+        if isinstance(task := module.objective.task, HasRankState):
+            task.load_rank_state(strategy, checkpoint)
+        state = unpack(checkpoint.manifest["state"], reader.read_all("extra"), strategy)
+        module.load_progress(checkpoint.step, checkpoint.owes_validation, state["module"])
+        if rates := state.get("rates"):  # version 0.1 has none, and no entries
+            module.rates.move_to(rates["step"], strategy.optimizer)
+            module.rates.load_changes(rates["changes"], strategy.optimizer)
+        module.rates.move_to(checkpoint.step, strategy.optimizer)
+        entries = state.get("entries", {"global_step": checkpoint.step})
+        call_load_hooks(module, entries | {"callbacks": state["callbacks"]}, reader)
+        for callback in module.trainer.callbacks:  # type: ignore[attr-defined]
+            if stored := state["callbacks"].get(callback.state_key):
+                callback.load_state_dict(stored)
 
     def _write(
         self,
@@ -142,24 +193,6 @@ class Checkpoints(StepCallback):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.best = state_dict["best"]
-
-
-def restore(
-    checkpoint: checkpoints.Checkpoint,
-    module: Experiment,
-    strategy: Strategy,
-    callbacks: Sequence[Callback],
-) -> None:
-    """Load everything but the weights, which the model got before it was distributed."""
-    reader = Reader(checkpoint.path)
-    load_optimizer(strategy, reader)
-    if isinstance(task := module.objective.task, HasRankState):
-        task.load_rank_state(strategy, checkpoint)
-    state = unpack(checkpoint.manifest["state"], reader.read_all("extra"))
-    module.load_progress(checkpoint.step, checkpoint.owes_validation, state["module"])
-    for callback in callbacks:
-        if stored := state["callbacks"].get(callback.state_key):
-            callback.load_state_dict(stored)
 
 
 def _write_on_every_rank(write: Callable[[], None], group: Any) -> None:

@@ -24,4 +24,33 @@ class EarlyStoppingConfig(CallbackConfig):
             raise UsageError(f"{self.key_in(config)} needs validations. Set trainer.val_every.")
 
 
-CHOICES = [EarlyStoppingConfig]
+@dataclass
+class SwaConfig(CallbackConfig):
+    name: str = "swa"
+    start: int | None = result(
+        None, "The first step in the average; null is 80% of `schedule.total_steps`.", least=1
+    )
+    every: int = result(1, "Steps between the weights in the average.", least=1)
+
+    implementation = "dragon_exp.training.callbacks.averaging.Swa"
+    averages = True
+
+    def first_step(self, config: Config) -> int:
+        steps = config.schedule.total_steps or config.trainer.max_steps
+        return self.start or max(1, steps * 4 // 5)
+
+    def check(self, config: Config) -> None:
+        key = self.key_in(config)
+        if self.first_step(config) > config.trainer.max_steps:
+            raise UsageError(
+                f"{key} would start at step {self.first_step(config)}, after the run has ended. "
+                f"Lower {key}.start."
+            )
+        if config.parallel.uses_deepspeed:
+            raise UsageError(
+                f"{key} cannot reach the weights of parallel={config.parallel.name}. Use "
+                "parallel=fsdp or ddp."
+            )
+
+
+CHOICES = [EarlyStoppingConfig, SwaConfig]

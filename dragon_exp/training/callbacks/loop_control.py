@@ -5,59 +5,125 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint
 
+from dragon_exp.lightning_internals import (
+    end_epoch_now,
+    end_epochs_only_if,
+    resume_at,
+    validate_now,
+)
 from dragon_exp.signals import Signals
 from dragon_exp.training.callbacks.base import StepCallback
 from dragon_exp.training.module import Stop
 
 
-class LoopControl(StepCallback):
-    """Comes last among the callbacks, and calls the others' `on_step_end`.
+class LoopControl(StepCallback, Checkpoint):
+    """Calls the other callbacks' `on_step_end`, after a step's update, validation and epoch end.
 
-    Lightning is told to validate after every batch, and `limit_val_batches` switches that off. Its
-    sanity check runs step 0's validation, or one that an interruption cut short.
+    Lightning calls each hook of a `Checkpoint` last. It is told to validate after every batch, and
+    `limit_val_batches` switches that off. Its sanity check is step 0's validation.
     """
+
+    state_key = "LoopControl"
 
     def __init__(self, others: Sequence[StepCallback], signals: Signals, deadline: float) -> None:
         self.others, self.signals, self.deadline = others, signals, deadline
         self.callback_stopped = False  # a user's callback set trainer.should_stop
+        self._epoch_ended_at = 0  # the step of the last `on_train_epoch_end`
+        self._awaits_epoch_end = False
+        self._stop_is_requested = False  # on this rank, before a step
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        module = self.module
+        self.first_step = module.step
+        epoch = module.epochs.at(max(0, module.step - module.owes_validation))
+        resume_at(trainer, module.step, epoch, module.step - module.epochs.steps(epoch).start)
+        end_epochs_only_if(trainer, self._close_epoch)
 
     def on_fit_start(self, trainer: Trainer, *_: Any) -> None:
-        self.first_step = self.module.step
-        trainer.num_sanity_val_steps = float("inf") if self.module.owes_validation else 0
-        if not self.module.owes_validation:
+        module = self.module
+        trainer.num_sanity_val_steps = 0
+        if not module.owes_validation:
             self._stop_if_done()
-            trainer.should_stop = self.module.stop is not None
+        elif module.step == 0:
+            trainer.num_sanity_val_steps = float("inf")
+        self._stop_after_next_step(trainer)
+
+    def on_sanity_check_start(self, trainer: Trainer, *_: Any) -> None:
+        self._ask_for_validation(trainer)
+
+    def on_train_start(self, trainer: Trainer, *_: Any) -> None:
+        self._stop_after_next_step(trainer)
+        trainer.limit_val_batches = 0
+        if trainer.progress_bar_callback and trainer.fit_loop.restarting:  # it needs its total
+            trainer.progress_bar_callback.on_train_epoch_start(trainer, self.module)
+        if self.module.owes_validation:  # an interruption came before it, or cut it short
+            self._ask_for_validation(trainer)
+            validate_now(trainer)
+
+    def on_train_epoch_start(self, trainer: Trainer, *_: Any) -> None:
+        self._stop_after_next_step(trainer)
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
-        module, config = self.module, self.module.config.trainer
-        self._sync_stop_requests(trainer)
-        is_periodic = bool(config.val_every and module.step % config.val_every == 0)
-        is_last = self.callback_stopped or module.step >= config.max_steps
-        module.owes_validation = is_periodic or is_last
+        module = self.module
+        self._sync_requests(trainer)
+        is_last = self.callback_stopped or module.step >= module.config.trainer.max_steps
+        module.owes_validation = self._is_periodic or is_last
         if module.owes_validation and module.stop is None:
-            module.fetch_step_metrics()
-            trainer.limit_val_batches = 1.0
+            self._ask_for_validation(trainer)
+        else:
+            self._after_validation(trainer)
+
+    def on_validation_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        self._sync_requests(trainer)
+        if self.module.has_read_validation:
+            self.module.finish_validation()
+        elif self.module.stop:
+            trainer.sanity_checking = True  # Lightning's mark of a validation that does not count
+
+    def on_validation_end(self, trainer: Trainer, *_: Any) -> None:
+        if not self.module.owes_validation:
+            self._sync_requests(trainer)
+        self._after_validation(trainer)
+
+    def on_train_epoch_end(self, trainer: Trainer, *_: Any) -> None:
+        if not self._awaits_epoch_end:
+            return
+        module, self._awaits_epoch_end = self.module, False
+        self._epoch_ended_at = module.step
+        self._sync_requests(trainer)
+        module.owes_validation = self.callback_stopped and "val/loss" not in module.row
+        if module.owes_validation and module.stop is None:
+            self._ask_for_validation(trainer)
+            validate_now(trainer)
         else:
             self._end_step(trainer)
 
-    def on_validation_batch_end(self, trainer: Trainer, *_: Any) -> None:
-        self._sync_stop_requests(trainer)
+    @property
+    def _is_periodic(self) -> bool:
+        every = self.module.config.trainer.val_every
+        return bool(every and self.module.step % every == 0)
 
-    def on_validation_end(self, trainer: Trainer, *_: Any) -> None:
-        self._sync_stop_requests(trainer)
-        self._end_step(trainer)
+    def _stop_after_next_step(self, trainer: Trainer) -> None:
+        """A run ends only after a step, where it can validate and save."""
+        self._stop_is_requested |= trainer.should_stop
+        trainer.should_stop = self.module.stop is not None
 
-    def _sync_stop_requests(self, trainer: Trainer) -> None:
+    def _sync_requests(self, trainer: Trainer) -> None:
+        module = self.module
         # Take one step however short trainer.max_time is, so that a chain of jobs makes progress.
-        is_late = time.time() >= self.deadline and self.module.step > self.first_step
-        requests = [self.signals.received, is_late, trainer.should_stop]
-        received, late, by_callback = self.strategy.ranks.all_max([int(each) for each in requests])
-        self.callback_stopped |= bool(by_callback)
-        if self.module.stop is None and (received or late):
+        is_late = time.time() >= self.deadline and module.step > self.first_step
+        by_callback = trainer.should_stop or self._stop_is_requested
+        requests = [self.signals.received, is_late, by_callback, module.asks_for_row]
+        received, late, stops, row = self.strategy.ranks.all_max([int(each) for each in requests])
+        self.callback_stopped |= bool(stops)
+        module.owes_row = bool(row)
+        if module.stop is None and (received or late):
             reason = signal.Signals(received).name if received else "max_time"
-            self.module.stop = Stop("stopped", reason)
+            module.stop = Stop("stopped", reason)
 
     def _stop_if_done(self) -> None:
         module, config = self.module, self.module.config.trainer
@@ -68,6 +134,33 @@ class LoopControl(StepCallback):
         elif module.stop is None and config.stop_at is not None and module.step >= config.stop_at:
             module.stop = Stop("stopped", "stop_at")
 
+    def _ask_for_validation(self, trainer: Trainer) -> None:
+        self.module.fetch_step_metrics()
+        for callback in self.others:
+            callback.before_validation()
+        trainer.limit_val_batches = 1.0
+
+    def _after_validation(self, trainer: Trainer) -> None:
+        """End the step, unless `on_train_epoch_end` is due: its effects must be saved too."""
+        module = self.module
+        if module.step:  # Lightning must still see a validation set when training starts
+            trainer.limit_val_batches = 0
+        is_due = (module.ends_epoch or self.callback_stopped) and module.step > self._epoch_ended_at
+        if is_due and not module.owes_validation:
+            self._awaits_epoch_end, trainer.should_stop = True, False
+            end_epoch_now(trainer)
+        else:
+            self._end_step(trainer)
+
+    def _close_epoch(self) -> bool:
+        """Whether the epoch that Lightning has left has ended. If so, log its metrics."""
+        module, stop = self.module, self.module.stop
+        is_finished = stop is not None and stop.status == "finished"
+        has_ended = self._awaits_epoch_end or (is_finished and module.step > self._epoch_ended_at)
+        if has_ended:
+            module.finish_epoch()
+        return has_ended
+
     def _end_step(self, trainer: Trainer) -> None:
         module = self.module
         if not module.owes_validation:
@@ -76,7 +169,14 @@ class LoopControl(StepCallback):
             module.fetch_step_metrics()
         for callback in self.others:
             callback.on_step_end()
-        module.row, module.media, module.samples = {}, {}, []
+        module.start_row()
         trainer.should_stop = module.stop is not None
-        if not trainer.sanity_checking:  # Lightning must still see a validation set when fit starts
-            trainer.limit_val_batches = 0
+
+    def state_dict(self) -> dict[str, Any]:
+        # If trainer.max_steps is raised, a stop at the extra last validation no longer counts.
+        stands = self.module.owes_validation or self._is_periodic
+        return {"stopped": self.callback_stopped and stands, "epoch_ended_at": self._epoch_ended_at}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.callback_stopped = state_dict["stopped"]
+        self._epoch_ended_at = state_dict["epoch_ended_at"]

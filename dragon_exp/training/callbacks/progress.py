@@ -1,4 +1,4 @@
-"""A progress bar on a terminal, and plain lines elsewhere."""
+"""A progress bar on a terminal, and plain lines elsewhere. One of Lightning's replaces both."""
 
 import logging
 import math
@@ -8,6 +8,7 @@ from collections import deque
 from datetime import timedelta
 from typing import Any
 
+from lightning.pytorch import Trainer
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from dragon_exp.runs.console import log
@@ -24,10 +25,11 @@ class ProgressReport(StepCallback):
         self.bar: Progress | None = None
         self._printed_at = -math.inf
 
-    def on_fit_start(self, *_: Any) -> None:
+    def on_fit_start(self, trainer: Trainer, *_: Any) -> None:
         self._first_step = self.module.step
         self._times = deque[tuple[int, float]]()  # steps with a row, and their times
-        if sys.stdout.isatty():
+        self._has_other_bar = trainer.progress_bar_callback is not None
+        if sys.stdout.isatty() and not self._has_other_bar:
             columns = (MofNCompleteColumn(), BarColumn(20), TextColumn("{task.description}"))
             self.bar = Progress(*columns, transient=True, refresh_per_second=4)
             total = self.module.config.trainer.max_steps
@@ -59,6 +61,7 @@ class ProgressReport(StepCallback):
         if self.bar:
             self.bar.update(self._task, description="  ".join(parts))
         shown = "val/loss" in row or (not self.bar and now > self._printed_at + _LINE_SECONDS)
+        shown = shown and not self._has_other_bar
         self._printed_at = now if shown else self._printed_at
         line = f"step {module.step:>{len(str(total))}}/{total}  {'  '.join(parts)}"
         log.log(logging.INFO if shown else logging.DEBUG, line)

@@ -9,7 +9,6 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.loggers import Logger
 
 from dragon_exp.config.schema import Config
-from dragon_exp.lightning_internals import set_logged_step
 from dragon_exp.runs.folder import RunFolder
 from dragon_exp.runs.media import Media
 from dragon_exp.runs.rows import Row
@@ -23,6 +22,11 @@ class RunLogger(Logger):
     """A Lightning logger on rank 0 that gets each step once, however often the run is resumed."""
 
     current_step: Callable[[], int]
+
+    @property
+    def for_callbacks(self) -> Logger:
+        """What callbacks find as `trainer.logger`, once this is open."""
+        return self
 
     @abstractmethod
     def open(self) -> None:
@@ -58,7 +62,6 @@ class LogSteps(StepCallback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
         self.logger.current_step = lambda: self.module.step
-        set_logged_step(trainer, self.module.step)
 
     def on_train_batch_end(self, *_: Any) -> None:
         # A step that writes a row waits for the device anyway, so flushing now costs no time.

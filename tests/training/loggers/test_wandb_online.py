@@ -287,7 +287,7 @@ def test_a_callbacks_metrics_show_at_their_steps(lab, server):
         assert [(row["step"], row[key]) for row in copy.rows if key in row] == [
             (step, step) for step in steps
         ]
-    assert [row["step"] for row in copy.rows if "lr-AdamW" in str(row)] == [6]
+    assert [row["step"] for row in copy.rows if "lr-AdamW" in str(row)] == [7, 9, 11]
 
 
 def test_a_callback_cannot_cost_the_run_its_rows(lab, server, capsys):

@@ -1,0 +1,5 @@
+# Validate and save the mean of the weights over the last fifth of the steps.
+defaults:
+  - default
+
+swa: {}

@@ -1,0 +1,149 @@
+"""Lightning's weight averaging, on the parts of the weights that each rank holds."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, cast
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import WeightAveraging
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from dragon_exp.checkpoint.snapshot import held_weights
+from dragon_exp.lightning_internals import average_of
+from dragon_exp.optim.optimizers import local
+from dragon_exp.runs.console import log
+from dragon_exp.training.callbacks.base import StepCallback
+from dragon_exp.training.callbacks.config import SwaConfig
+from dragon_exp.training.module import STATE_PREFIX, Experiment
+
+
+class Shards(LightningModule):
+    """A rank's parts of the weights, in the model's own memory. FSDP's model cannot be copied."""
+
+    def __init__(self, module: Experiment) -> None:
+        super().__init__()
+        self.names: dict[str, str] = {}  # by the name in the model, the name here
+        for name, tensor in held_weights(module.strategy).items():
+            if name in module.strategy.aliases:
+                continue
+            self.names[name], part = f"weight{len(self.names)}", local(tensor.detach())
+            if name in module.strategy.parameters:
+                self.register_parameter(self.names[name], nn.Parameter(part, requires_grad=False))
+            else:
+                self.register_buffer(self.names[name], part)
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters(), torch.empty(0)).device  # the host's, if they are offloaded
+
+
+class ShardedAveraging(WeightAveraging):
+    """Hands Lightning's callback the `Shards`. Until its first update, the model is its average."""
+
+    @property
+    def has_started(self) -> bool:
+        return bool(average_of(self).n_averaged)
+
+    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+        super().setup(trainer, Shards(pl_module), stage)
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *args: Any, **kw: Any) -> None:
+        shards = Shards(pl_module)
+        super().on_train_batch_end(trainer, shards, *args, **kw)
+        if pl_module.ends_epoch:  # ahead of the validation, which then scores what is saved
+            super().on_train_epoch_end(trainer, shards)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
+        """Done with the epoch's last batch."""
+
+    def on_validation_epoch_start(self, trainer: Trainer, pl_module: Any) -> None:
+        self.swap(pl_module)
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
+        self.swap(pl_module)
+
+    def swap(self, module: Experiment) -> None:
+        """Exchange the model's weights with the average."""
+        if self.has_started:
+            module.strategy.release()
+            super().on_validation_epoch_start(module.trainer, Shards(module))
+
+    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
+        if self.has_started:
+            super().on_train_end(trainer, Shards(pl_module))
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: Any) -> None:
+        """The run itself keeps the weights that train, since they are replaced here."""
+        average, weights = average_of(self), checkpoint["state_dict"]
+        checkpoint["averaging_state"] = {"n_averaged": int(average.n_averaged)}
+        if self.has_started:
+            for name, part in self._parts(pl_module):
+                weights[STATE_PREFIX + name] = _sharded_like(weights[STATE_PREFIX + name], part)
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: Any) -> None:
+        if "averaging_state" not in checkpoint:
+            log.warning("The checkpoint has no averaged weights, so the average starts anew.")
+            return
+        average_of(self).n_averaged.fill_(checkpoint["averaging_state"]["n_averaged"])
+        for name, part in self._parts(pl_module):
+            part.copy_(local(checkpoint["state_dict"][STATE_PREFIX + name]))
+
+    def _parts(self, module: Experiment) -> Iterator[tuple[str, Tensor]]:
+        """This rank's part of each averaged weight, by its names in the model."""
+        shards = cast(Shards, average_of(self).module)
+        for name in held_weights(module.strategy):
+            yield name, getattr(shards, shards.names[module.strategy.aliases.get(name, name)])
+
+
+def _sharded_like(weight: Tensor, part: Tensor) -> Tensor:
+    if not isinstance(weight, DTensor):
+        return part
+    mesh, placements = weight.device_mesh, weight.placements
+    return DTensor.from_local(part, mesh, placements, shape=weight.shape, stride=weight.stride())
+
+
+def use_shards(callback: WeightAveraging) -> None:
+    """Put `ShardedAveraging` between the callback's class and `WeightAveraging`.
+
+    A subclass's own hooks still get the module, and their `super()` calls reach ours.
+    """
+    own = type(callback)
+    bases = (ShardedAveraging,) if own is WeightAveraging else (own, ShardedAveraging)
+    names = {"__module__": own.__module__, "__qualname__": own.__qualname__}  # for its state_key
+    callback.__class__ = type(own.__name__, bases, names)
+
+
+@contextmanager
+def averaged_weights(module: Experiment) -> Iterator[None]:
+    """Give the model its averaged weights meanwhile, if the run has any."""
+    callbacks = module.trainer.callbacks  # type: ignore[attr-defined]
+    averages = [each for each in callbacks if isinstance(each, ShardedAveraging)]
+    for average in averages:
+        average.swap(module)
+    try:
+        yield
+    finally:
+        for average in averages:
+            average.swap(module)
+
+
+class Swa(ShardedAveraging, StepCallback):
+    """Stochastic weight averaging: the equal mean of the weights after some of the steps."""
+
+    state_key = "Swa"
+
+    def __init__(self, name: str, config: SwaConfig) -> None:
+        super().__init__()
+        self.config = config
+
+    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+        StepCallback.setup(self, trainer, pl_module, stage)
+        super().setup(trainer, pl_module, stage)
+
+    def should_update(self, step_idx: int | None = None, epoch_idx: int | None = None) -> bool:
+        if step_idx is None:
+            return False
+        since = step_idx + 1 - self.config.first_step(self.module.config)
+        return since >= 0 and since % self.config.every == 0
