@@ -84,7 +84,7 @@ class DataConfig(Node):
     # For the messages that say that the data has changed.
     fingerprint_of = "data"
     fingerprint_mismatch = (
-        "the text or its tokens differ (data.path, val_path, encoding or tokenizer)"
+        "the text or its tokens differ (data.path, val_path, encoding, tokenizer or reader_version)"
     )
     # The keys that `eval --data` takes the place of, besides those of validation.
     replaced_by_eval_data = cast(tuple[str, ...], ("path", "url", "sha256", "dataset", "sources"))
@@ -92,11 +92,15 @@ class DataConfig(Node):
     seq_len = cast(int | None, None)
     tokenizer = cast(str | None, None)
     cache_dir = cast(str | None, None)
+    reader_version = cast(int | None, None)
 
     @property
     def stop_text(self) -> str | None:
         """The text that ends a generated answer."""
         return None
+
+    def keep_reading_as(self, stored: "DataConfig") -> None:
+        """Read files by the rules that the stored run began with, so as to find the same data."""
 
     def apply_eval_flags(self, path: str | None, keys: dict[str, Any]) -> None:
         """Take `eval`'s --data, and the keys that its other flags set."""

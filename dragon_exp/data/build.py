@@ -6,7 +6,7 @@ from dragon_exp.config.schema import Config
 from dragon_exp.data.config import TextConfig
 from dragon_exp.data.contracts import Dataset, Described
 from dragon_exp.data.mixture.dataset import Mixture
-from dragon_exp.data.reading.tokenizers import tokenizer_for
+from dragon_exp.data.reading.choose_tokenizer import choose_tokenizer
 from dragon_exp.data.text import TextDataset
 from dragon_exp.runs.stored import StoredModel
 
@@ -18,7 +18,7 @@ def build_dataset(config: Config, source: StoredModel | None = None) -> Dataset:
 
 def build_text(config: Config, source: StoredModel | None) -> Dataset:
     data = cast(TextConfig, config.data)
-    tokenizer = tokenizer_for(data.tokenizer, source)
+    tokenizer = choose_tokenizer(data, source)
     if data.sources:
         return Mixture(config, tokenizer)
     return TextDataset(data, config.seed, tokenizer, config.task.stretches)

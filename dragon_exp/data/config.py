@@ -3,19 +3,53 @@
 import io
 import re
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal, cast
 
 from dragon_exp.config.fields import execution, keys_of, result
-from dragon_exp.config.paths import absolute, absolute_if_local
+from dragon_exp.config.paths import absolute, absolute_if_local, user_path
 from dragon_exp.config.schema import Config, DataConfig
 from dragon_exp.data.source_keys import about_source, check_mixture, with_reading_keys
 from dragon_exp.errors import UsageError
 
 MAX_STEP_TOKENS = 2**30  # their ids alone take 8 GiB
+READER_VERSION = 2  # raise it whenever the same files and keys would give other tokens
+VOCABULARY_FILE = "meta.pkl"  # nanoGPT's
+SPLITS_BY_NAME = "Hold out the files with names such as val.jsonl or test/."
+
+Format = Literal["text", "json", "csv", "parquet", "tokens"]
 
 
 @dataclass
-class TextConfig(DataConfig):
+class FilesConfig(DataConfig):
+    """Data that is read from the user's files."""
+
+    reader_version: int | None = result(
+        None,
+        "The rules for reading files; null is the newest, or those that the run began with.",
+        least=1,
+        most=READER_VERSION,
+        by_content=True,
+    )
+
+    # Keys that only some such data has.
+    path = cast(str | None, None)
+    val_path = cast(str | None, None)
+    format = cast(Format | None, None)
+    splits_by_name = False
+
+    def is_given(self, key: str) -> bool:
+        return bool(getattr(self, key) != getattr(type(self)(), key))
+
+    def keep_reading_as(self, stored: DataConfig) -> None:
+        # A run that stored no version began before there were two.
+        self.reader_version = self.reader_version or stored.reader_version or 1
+
+    def resolve(self, config: Config) -> None:
+        self.reader_version = self.reader_version or READER_VERSION
+
+
+@dataclass
+class TextConfig(FilesConfig):
     name: str = "text"
     path: str | None = result(
         None, "A file, folder or glob; null is Python's standard library.", by_content=True
@@ -37,14 +71,31 @@ class TextConfig(DataConfig):
     dataset_max_rows: int | None = result(
         None, "Read only the first rows of each split.", least=1, by_content=True
     )
-    encoding: str = result("utf-8-sig", "Encoding of text and JSON Lines.", by_content=True)
+    splits_by_name: bool = result(True, SPLITS_BY_NAME, by_content=True)
+    format: Format | None = result(
+        None, "What the files hold; null goes by each file's suffix.", by_content=True
+    )
+    encoding: str = result("utf-8-sig", "Encoding of text, JSON and CSV.", by_content=True)
+    delimiter: str | None = result(
+        None, "Between the cells of CSV; null takes it from the header.", by_content=True
+    )
+    quoted: bool = result(True, "Double quotes around a cell of CSV are not text.", by_content=True)
+    token_dtype: Literal["uint8", "uint16", "uint32", "int32", "int64"] | None = result(
+        None, "Of token files without a header; null is uint16.", by_content=True
+    )
     tokenizer: str = result(
-        "bytes", "`bytes`, a Hugging Face name, or a tokenizer.json or its folder.", by_content=True
+        "bytes",
+        "`bytes`, `bpe` to train one, a Hugging Face name, or a tokenizer's file or folder.",
+        by_content=True,
+    )
+    vocab_size: int | None = result(
+        None, "Tokens in the vocabulary of `tokenizer=bpe`.", least=256, most=2**20
     )
     separator: str = result("\n\n", "Text between documents; `\\n` and `\\t` are understood.")
     text_field: str = result("text", "The field or column that holds a document.")
     prompt_field: str = result("prompt", "Without `text_field`: the part masked from the loss.")
     completion_field: str = result("completion", "Without `text_field`: the part learned.")
+    input_field: str | None = result(None, "Follows the prompt; null is Alpaca's `input`.")
     sources: dict[str, "SourceConfig"] = result(
         {}, "A [mixture](mixtures.md), in place of `path`: a `weight` and reading keys by name."
     )
@@ -56,11 +107,13 @@ class TextConfig(DataConfig):
     implementation = "dragon_exp.data.build.build_text"
     blank_implementation = "dragon_exp.data.text.BlankText"
     is_tokenized = True
+    replaced_by_eval_data = (*DataConfig.replaced_by_eval_data, "reader_version", "splits_by_name")
 
     def make_paths_absolute(self) -> None:
         self.path, self.val_path = absolute(self.path), absolute(self.val_path)
         self.cache_dir = absolute(self.cache_dir)
-        self.tokenizer = absolute_if_local(self.tokenizer, ["bytes"])
+        if self.vocab_size is None:  # or it is `bpe`, even beside a folder of that name
+            self.tokenizer = absolute_if_local(self.tokenizer, ["bytes"])
         self.dataset = self.dataset and absolute_if_local(self.dataset)
         for name, source in self.sources.items():
             with about_source(name, source):
@@ -80,10 +133,24 @@ class TextConfig(DataConfig):
         sources = {f"data.sources.{name}": self.of_source(name) for name in sorted(self.sources)}
         return sources or {"data": self}
 
+    def resolve(self, config: Config) -> None:
+        super().resolve(config)
+        self.tokenizer = self.tokenizer_name()
+
+    def tokenizer_name(self) -> str:
+        """In place of `bytes`, the vocabulary that nanoGPT left beside its tokens."""
+        if self.tokenizer != "bytes" or not self.path or self.reader_version == 1:
+            return self.tokenizer
+        path = user_path(self.path, "data.path")
+        file = (path.parent if path.suffix == ".bin" else path) / VOCABULARY_FILE
+        return str(file) if file.is_file() and any(file.parent.glob("*.bin")) else self.tokenizer
+
     def apply_eval_flags(self, path: str | None, keys: dict[str, Any]) -> None:
         vars(self).update(keys)  # `eval` reads the text at `path` itself, with no training split
+        self.reader_version = self.reader_version if path is None else READER_VERSION
 
     def check(self, config: Config) -> None:
+        self._check_bpe()
         if self.sources:
             return self._check_sources(config)
         check_held_out(self.val_path, self.val_fraction, TextConfig().val_fraction)
@@ -95,6 +162,21 @@ class TextConfig(DataConfig):
             )
         self._check_url()
         self._check_dataset()
+        self._check_reading()
+
+    def _check_reading(self) -> None:
+        if self.delimiter is not None and not re.fullmatch(r'[^"\r\n]', unescape(self.delimiter)):
+            raise UsageError("data.delimiter must be one character, such as ; or | or \\t.")
+        newer = ("format", "delimiter", "quoted", "token_dtype", "input_field", "vocab_size")
+        for key in newer if self.reader_version == 1 else ():
+            if self.is_given(key):
+                raise UsageError(f"data.reader_version=1 has no data.{key}. Remove either.")
+
+    def _check_bpe(self) -> None:
+        if self.vocab_size is not None and self.tokenizer != "bpe":
+            raise UsageError("data.vocab_size is for data.tokenizer=bpe. Set that, or remove it.")
+        if self.tokenizer == "bpe" and self.vocab_size is None and not user_path("bpe").exists():
+            raise UsageError("data.tokenizer=bpe needs its size, such as data.vocab_size=8192.")
 
     def _check_sources(self, config: Config) -> None:
         for key in keys_of(self):
@@ -128,7 +210,7 @@ class TextConfig(DataConfig):
             raise UsageError("data.dataset is empty. Give a name on huggingface.co, or a folder.")
         displaced = {"path": "dataset", "url": "dataset"}
         if self.val_path is None:
-            displaced["encoding"] = "dataset"
+            displaced["format"] = "dataset"
         if self.dataset_val_split is not None:
             displaced |= {"val_path": "dataset_val_split", "val_fraction": "dataset_val_split"}
         for key, winner in displaced.items():
@@ -146,6 +228,10 @@ class SourceConfig(with_reading_keys(TextConfig)):  # type: ignore[misc]
 
 
 CHOICES = [TextConfig]
+
+
+def unescape(text: str) -> str:
+    return text.replace("\\n", "\n").replace("\\t", "\t")
 
 
 def check_held_out(val_path: str | None, val_fraction: float, default: float) -> None:

@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
@@ -14,10 +13,9 @@ from dragon_exp.config.schema import Config, Stretches
 from dragon_exp.data.config import TextConfig
 from dragon_exp.data.contracts import IGNORE
 from dragon_exp.data.order import locate
-from dragon_exp.data.reading.corpus import Corpus, open_corpus, open_split
-from dragon_exp.data.reading.documents import kind_of
-from dragon_exp.data.reading.sources import corpus_files, find_files
-from dragon_exp.data.reading.tokenizers import Tokenizer, tokenizer_for
+from dragon_exp.data.reading.choose_tokenizer import choose_tokenizer, needs_new_bpe
+from dragon_exp.data.reading.corpus import Corpus, open_corpora
+from dragon_exp.data.reading.tokenizers import ByteTokenizer, Tokenizer
 from dragon_exp.errors import UsageError
 from dragon_exp.runs.stored import StoredModel
 from dragon_exp.seeds import derive_seed
@@ -76,7 +74,7 @@ class TextDataset(HeldOutText):
     ) -> None:
         key = "path" if config.dataset is None else "dataset"
         source = f"data.{key}={getattr(config, key)}" if getattr(config, key) else "The corpus"
-        corpus, held_out, val_source = _open_corpora(config, tokenizer)
+        corpus, held_out, val_source = open_corpora(config, tokenizer)
         self.corpora = [corpus]
         if len(corpus) == 0:
             raise UsageError(f"{source} is empty. Give a {key} that has text.")
@@ -148,8 +146,10 @@ class BlankText:
 
     def __init__(self, config: Config, source: StoredModel | None) -> None:
         data = cast(TextConfig, config.data)
-        self.seq_len, self.tokenizer = data.seq_len, tokenizer_for(data.tokenizer, source)
-        self.vocab_size = self.tokenizer.vocab_size
+        is_untrained = needs_new_bpe(data, source)  # training it would read the text
+        self.tokenizer = ByteTokenizer() if is_untrained else choose_tokenizer(data, source)
+        self.seq_len = data.seq_len
+        self.vocab_size = data.vocab_size if is_untrained else self.tokenizer.vocab_size
         self.validation_rows = -(-data.val_max_tokens // data.seq_len)
         # A longer stretch takes no more memory, since it is read a window at a time.
         self._val_windows = min(2, self.validation_rows) if config.task.stretches else 1
@@ -175,36 +175,6 @@ def _stretch(stretches: Stretches, windows: int, rows: int, source: str) -> int:
             f"{windows}. Give more text, or lower task.stretch or data.seq_len."
         )
     return stretch
-
-
-def _open_corpora(config: TextConfig, tokenizer: Tokenizer) -> tuple[Corpus, Corpus | None, str]:
-    """The training corpus; and the validation corpus and its name, if it is separate."""
-    if config.dataset is None:
-        files, val_files = corpus_files(config)
-        _check_fields(config, [*files, *(val_files or [])])
-        corpus = open_corpus(files, config, tokenizer)
-    else:
-        val_files = (
-            None if config.val_path is None else find_files(config.val_path, "data.val_path")
-        )
-        if split := config.dataset_val_split:  # first, since a wrong name must not cost hours
-            held_out = open_split(split, config, tokenizer)
-            return open_split(config.dataset_split, config, tokenizer), held_out, f"Split {split}"
-        corpus = open_split(config.dataset_split, config, tokenizer)
-    if val_files is None:
-        return corpus, None, ""
-    return corpus, open_corpus(val_files, config, tokenizer), str(val_files[0])
-
-
-def _check_fields(config: TextConfig, files: list[Path]) -> None:
-    """Refuse a field name if no file has fields, or a CSV would be trained on as raw lines."""
-    if not any(kind_of(file) in ("records", "table") for file in files):
-        for key in ("text_field", "prompt_field", "completion_field"):
-            if getattr(config, key) != getattr(TextConfig(), key):
-                raise UsageError(
-                    f"data.{key} is set, but {files[0]} has no fields: only .jsonl and .parquet "
-                    "files do. Rename the file, or for CSV give its folder as data.dataset."
-                )
 
 
 def require_targets(corpus: Corpus, problem: str, fix: str) -> None:

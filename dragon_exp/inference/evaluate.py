@@ -17,7 +17,7 @@ from dragon_exp.data.build import build_dataset
 from dragon_exp.data.config import TextConfig
 from dragon_exp.data.reading.corpus import open_corpus
 from dragon_exp.data.reading.downloads import refuse_downloads
-from dragon_exp.data.reading.sources import find_files
+from dragon_exp.data.reading.splits import data_files
 from dragon_exp.data.text import HeldOutText, require_targets
 from dragon_exp.errors import UsageError
 from dragon_exp.hardware.devices import to_device
@@ -31,7 +31,7 @@ from dragon_exp.step.gradients import Sums, add_up
 from dragon_exp.step.objective import Objective, build_task
 
 # The weights depend on these, so `eval` cannot change them.
-_FIXED_DATA_KEYS = ("name", "_target_", "tokenizer", "image_size")
+_FIXED_DATA_KEYS = ("name", "_target_", "tokenizer", "vocab_size", "image_size")
 
 
 def evaluate(
@@ -81,6 +81,7 @@ def open_data(
     vars(config).update(vars(_with_overrides(config, overrides)))
     data = config.data
     _check_flags(config, path, data_keys, overrides)
+    data.keep_reading_as(stored.config.data)
     data.apply_eval_flags(path, data_keys)
     data.check(config)
     if path is None or not isinstance(data, TextConfig):
@@ -92,7 +93,7 @@ def open_data(
             )
         return dataset
     assert trained.tokenizer
-    corpus = open_corpus(find_files(path, "--data"), data, trained.tokenizer)
+    corpus = open_corpus(data_files(path, "--data", data), data, trained.tokenizer)
     text = HeldOutText(corpus, data, trained.tokenizer, config.task.stretches)
     require_targets(text.held_out, f"{path} is too short", "Give more text.")
     if len(text.held_out) < len(corpus):

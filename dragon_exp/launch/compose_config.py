@@ -57,6 +57,8 @@ def compose_config(
         is_default = typed.data.tokenizer == "bytes" and "data.tokenizer" not in given
         if is_default and source.data.tokenizer is not None:
             config.data.tokenizer = escaped(source.data.tokenizer)
+        if config.data.get("tokenizer") == "bpe" and config.data.get("vocab_size", 0) is None:
+            config.data.vocab_size = getattr(source.data, "vocab_size", None)
     return config
 
 

@@ -31,6 +31,8 @@ def resolve_layout_and_precision(config: Config, machine: Machine) -> Layout:
 def fill_auto_keys(config: Config, folder: RunFolder, stored: Config | None) -> Config:
     """A copy with a name, absolute paths and lengths in steps. A continued run keeps `stored`'s."""
     config = with_absolute_paths(config)
+    if stored:
+        config.data.keep_reading_as(stored.data)
     run = config.run
     run.name = run.name or (stored.run.name if stored else folder.path.name)
     run.root = str(user_path(run.root).absolute())
@@ -58,9 +60,10 @@ def fill_auto_keys(config: Config, folder: RunFolder, stored: Config | None) -> 
 def _rows_in_epoch(config: Config, folder: RunFolder) -> int:
     # These import torch.
     from dragon_exp.data.build import build_dataset
+    from dragon_exp.data.reading.report import repeating
     from dragon_exp.seeds import restoring_generators
 
-    with restoring_generators():
+    with restoring_generators(), repeating():
         dataset = build_dataset(config, find_start(config, folder)[1])
     if not (rows := getattr(dataset, "training_rows", None)):
         raise UsageError(

@@ -1,5 +1,6 @@
 """Run a job's launch checks ahead of time, without creating its folder."""
 
+import copy
 from dataclasses import dataclass, replace
 
 import torch
@@ -32,6 +33,9 @@ def dry_run(config: Config, machine: Machine, earlier: DryRun | None = None) -> 
         check_mode(config, folder, stored)
         if earlier:
             config = replace(config, run=replace(config.run, init_from=None))
+        if stored:
+            config = replace(config, data=copy.copy(config.data))
+            config.data.keep_reading_as(stored.data)
         config = fill_auto_keys(config, folder, None)
         layout = resolve_layout(config, machine)
         checkpoint, weights = find_start(config, folder)

@@ -18,6 +18,7 @@ from dragon_exp import startup_gc
 from dragon_exp.checkpoint.tensors import read_weights
 from dragon_exp.data.build import build_dataset
 from dragon_exp.data.contracts import Dataset
+from dragon_exp.data.reading.report import repeating
 from dragon_exp.errors import RunError, UsageError
 from dragon_exp.hardware.heap import keep_freed_memory
 from dragon_exp.lightning_internals import leave_signals_alone, pass_only_the_batch
@@ -95,7 +96,8 @@ def _build_same_dataset(job: Job, ranks: Ranks) -> Dataset:
         problem = f"does not find {missing}. Put run.dir on a disk that all nodes share."
     else:
         try:
-            dataset = build_dataset(job.config, job.weights)
+            with repeating():  # the launch has opened it once already
+                dataset = build_dataset(job.config, job.weights)
             if dataset.fingerprint != job.fingerprint:
                 problem = "finds other data than rank 0. Every node needs the same files."
         except UsageError as error:

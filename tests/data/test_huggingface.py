@@ -141,21 +141,19 @@ def test_rows_are_streamed_and_a_file_left_part_way_lets_the_process_exit(tmp_pa
     [
         ("data.dataset=set data.dataset_split=trian", r"no split trian. Did you mean train\?"),
         ("data.dataset=set data.text_field=body", r"row 1 has neither .* \['text', 'id'\]"),
-        ("data.dataset=set data.text_field=id", "row 1: 'id' must be Unicode text, not 1"),
-        ("data.dataset=set", "set, train, row 2: 'text' must be Unicode text, not None"),
         ("data.dataset=set data.dataset_config=x", "Cannot read data.dataset=.*set: .*'x'"),
         ("data.dataset=set data.dataset_revision=x", "Remove data.dataset_revision"),
         ("data.dataset=set/train.parquet", "is not a folder.* use data.path"),
         ("data.dataset=./nowhere", "is not a folder"),
-        ("data.dataset=cut", "Cannot read data.dataset=.*cut"),
+        ("data.dataset=cut", "Cannot read .*cut/train.parquet"),
         ("data.path=cut/train.parquet", "Cannot read .*train.parquet"),
-        ("data.path=.", "table.csv is plain text, among Parquet files"),
+        ("data.path=.", "table.txt is plain text, among Parquet files"),
         ("data.dataset=set data.path=set", "data.path has no effect beside data.dataset"),
         ("data.dataset=set data.encoding=cp1252", "data.encoding has no effect"),
         ("data.dataset=set data.dataset_val_split=x data.val_fraction=0.5", "val_fraction has no"),
         ("data.dataset=set data.dataset_val_split=train", "the split that is trained on"),
         ("data.dataset_split=test", "data.dataset_split needs data.dataset"),
-        ("data.path=table.csv data.text_field=body", "table.csv has no fields"),
+        ("data.path=table.txt data.text_field=body", "table.txt has no fields"),
     ],
 )
 def test_bad_input(lab, monkeypatch, overrides, message):
@@ -163,7 +161,7 @@ def test_bad_input(lab, monkeypatch, overrides, message):
     file = write(lab.folder / "set/train.parquet", text=["a", None], id=[1, 2])
     (lab.folder / "cut").mkdir()
     (lab.folder / "cut/train.parquet").write_bytes(file.read_bytes()[:-20])
-    (lab.folder / "table.csv").write_text("id,body\n" + "1,some text\n" * 50)
+    (lab.folder / "table.txt").write_text("id,body\n" + "1,some text\n" * 50)
     with pytest.raises(UsageError, match=message):
         lab.train("data.path=null", *overrides.split())
     assert not (lab.folder / "run").exists()

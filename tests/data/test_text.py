@@ -19,9 +19,9 @@ import dragon_exp
 from dragon_exp import UsageError
 from dragon_exp.data.config import TextConfig
 from dragon_exp.data.order import locate
-from dragon_exp.data.reading import documents
+from dragon_exp.data.reading import encoding
 from dragon_exp.data.reading.corpus import open_corpus
-from dragon_exp.data.reading.sources import corpus_files
+from dragon_exp.data.reading.splits import corpus_files
 from dragon_exp.data.reading.tokenizers import ByteTokenizer, load_tokenizer
 from dragon_exp.data.text import TextDataset
 
@@ -87,9 +87,9 @@ def test_prompts_are_masked(tmp_path):
 
 def test_a_nanogpt_folder_has_its_own_split(tmp_path):
     np.arange(100, dtype="<u2").tofile(tmp_path / "train.bin")
-    header = np.array([20240520] + [0] * 255, "<i4").tobytes()  # as llm.c writes it
+    header = np.array([20240520, 1, 7] + [0] * 253, "<i4").tobytes()  # as llm.c writes it
     (tmp_path / "val.bin").write_bytes(header + np.arange(7, dtype="<u2").tobytes())
-    (tmp_path / "meta.pkl").write_bytes(b"\x80")
+    (tmp_path / "prepare.py").write_text("import numpy")
     dataset = TextDataset(TextConfig(path=str(tmp_path)), 0, ByteTokenizer())
     assert (len(dataset.train), dataset.held_out.tokens.tolist()) == (100, list(range(7)))
 
@@ -159,7 +159,7 @@ def bpe(lab):
 
 
 def test_a_tokenizer_gives_the_tokens_of_the_whole_text(lab, bpe, monkeypatch):
-    monkeypatch.setattr(documents, "PIECE", 50)
+    monkeypatch.setattr(encoding, "CHUNK", 50)
     tokenizer, text = load_tokenizer(str(lab.folder)), lab.text.read_text(encoding="utf-8")
     tokens = read(lab.text, tokenizer).tokens
     assert tokens.tolist() == bpe.encode(text).ids

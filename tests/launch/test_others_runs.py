@@ -14,8 +14,9 @@ import yaml
 from dragon_exp.cli import main
 from dragon_exp.config.schema import Config
 from dragon_exp.data.config import TextConfig
-from dragon_exp.data.reading import corpus
+from dragon_exp.data.reading import blocks, corpus
 from dragon_exp.data.reading.downloads import refuse_downloads
+from dragon_exp.data.reading.fields import Piece
 from dragon_exp.data.reading.tokenizers import ByteTokenizer
 from dragon_exp.errors import UsageError
 from tests.support import Run, assert_identical
@@ -205,7 +206,7 @@ def assert_download_needs_consent(config, key, tmp_path, monkeypatch):
     for file in ("config.json", "model.safetensors", "tokenizer.json"):
         (snapshot / file).touch()
     if key == "data.dataset":
-        monkeypatch.setattr(corpus, "read_split", lambda *_: [corpus.Piece("text", True)])
+        monkeypatch.setattr(blocks, "split_documents", lambda *_: [[Piece("text")]])
         corpus.open_split("train", config.data, ByteTokenizer())
     refuse_downloads(config, [], lambda: None)
 

@@ -8,7 +8,8 @@ from typing import Any, cast
 from dragon_exp.config.schema import Config
 from dragon_exp.data.config import TextConfig
 from dragon_exp.data.mixture.interleave import Interleaving
-from dragon_exp.data.reading.sources import cache_folder, corpus_files, disk_cached
+from dragon_exp.data.reading.sources import cache_folder, disk_cached
+from dragon_exp.data.reading.splits import corpus_files
 from dragon_exp.data.source_keys import about_source, weights_by_step
 
 MANY_EPOCHS = 4

@@ -3,40 +3,49 @@
 import hashlib
 import json
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from filelock import FileLock
 from numpy.typing import NDArray
 
-from dragon_exp.data.config import TextConfig
-from dragon_exp.data.reading.documents import Piece, kind_of, opened, read_pieces, read_split
+from dragon_exp.data.config import READER_VERSION, TextConfig
+from dragon_exp.data.reading import version1
+from dragon_exp.data.reading.blocks import file_blocks, split_blocks
+from dragon_exp.data.reading.documents import refuse_unused_keys
+from dragon_exp.data.reading.fields import Block
+from dragon_exp.data.reading.files import format_of, suffix_of
+from dragon_exp.data.reading.finding import find_files
 from dragon_exp.data.reading.huggingface import local_folder
+from dragon_exp.data.reading.report import Report, say, showing_progress
 from dragon_exp.data.reading.sources import (
     LARGE,
     NOTES,
     cache_folder,
     content_hash,
     disk_cached,
-    find_files,
     sha256,
 )
+from dragon_exp.data.reading.splits import corpus_files, validation_files
+from dragon_exp.data.reading.token_files import index_header, refuse_other_vocabulary
 from dragon_exp.data.reading.tokenizers import Tokenizer
 from dragon_exp.errors import UsageError
 from dragon_exp.runs.console import log
 from dragon_exp.runs.files import read_json, sync, system_reason, write_json
 
-CACHE_FORMAT = 1
-_BATCH = 2**20  # characters tokenized at once
+# Besides the files and the tokenizer, the tokens depend on these keys.
+_READING_KEYS = (
+    *("format", "encoding", "delimiter", "quoted", "token_dtype", "separator"),
+    *("text_field", "prompt_field", "completion_field", "input_field"),
+)
+_BATCH = 2**20  # bytes of the mask that are written at once
 _SAMPLED = 256  # bytes of a large cached file that are read at every start
 _FILES = ("tokens", "learned")
-_LLM_C_MAGIC = (20240520).to_bytes(4, "little")  # starts the 1 KiB header of llm.c's shards
-
-Block = tuple[NDArray[Any], NDArray[np.bool_] | None]  # tokens, and which of them are learned
 
 
 @dataclass(frozen=True)
@@ -52,24 +61,66 @@ class Corpus:
 
     def __getitem__(self, span: slice) -> "Corpus":
         learned = None if self.learned is None else self.learned[span]
-        return Corpus(self.tokens[span], learned, self.digest, self.folder, self.was_cached)
+        return replace(self, tokens=self.tokens[span], learned=learned)
+
+
+class _Source(NamedTuple):
+    title: str
+    size: int | None  # in bytes, for progress
+    contents: Callable[[Path], Any]  # identifies it, given the cache's folder
+    blocks: Callable[[Report], Generator[Block, None, None]]  # read only if the cache lacks it
+
+
+def open_corpora(config: TextConfig, tokenizer: Tokenizer) -> tuple[Corpus, Corpus | None, str]:
+    """The training corpus; and the validation corpus and its name, if it is separate."""
+    if config.dataset is None:
+        files, val_files = corpus_files(config)
+        refuse_unused_keys([*files, *(val_files or [])], config)
+        corpus = open_corpus(files, config, tokenizer)
+    else:
+        val_files = validation_files(config)
+        if split := config.dataset_val_split:  # first, since a wrong name must not cost hours
+            held_out = open_split(split, config, tokenizer)
+            return open_split(config.dataset_split, config, tokenizer), held_out, f"Split {split}"
+        corpus = open_split(config.dataset_split, config, tokenizer)
+    if val_files is None:
+        return corpus, None, ""
+    return corpus, open_corpus(val_files, config, tokenizer), str(val_files[0])
 
 
 def open_corpus(files: Sequence[Path], config: TextConfig, tokenizer: Tokenizer) -> Corpus:
-    def contents(cache: Path) -> Any:
-        return [(kind_of(file), content_hash(file, cache)) for file in files]
+    is_old = config.reader_version == 1
+    token_files = {f for f in files if not is_old and format_of(f, config.format) == "tokens"}
+    for folder in sorted({file.parent for file in token_files}):
+        refuse_other_vocabulary(folder, config, tokenizer)
 
-    return _cached(contents, _file_blocks(files, config, tokenizer), config, tokenizer)
+    def kind(file: Path) -> Any:
+        if is_old:
+            return version1.kind_of(file)
+        more = index_header(file).hex() if file in token_files else suffix_of(file) == ".tsv"
+        return [format_of(file, config.format), more]
+
+    def contents(cache: Path) -> Any:
+        return [(kind(file), content_hash(file, cache)) for file in files]
+
+    size, read = (
+        sum(f.stat().st_size for f in files),
+        version1.file_blocks if is_old else file_blocks,
+    )
+    title = f"{size / 1e6:,.1f} MB in {len(files):,} file{'s' * (len(files) > 1)}"
+    source = _Source(title, size, contents, partial(read, files, config, tokenizer))
+    return _cached(source, config, tokenizer)
 
 
 def open_split(split: str, config: TextConfig, tokenizer: Tokenizer) -> Corpus:
     """A split of data.dataset. One from the hub is cached by name, so it is fetched once."""
-
-    def blocks() -> Iterator[Block]:
-        log.info(f"Tokenizing the {split} split of {config.dataset}")
-        yield from _encoded(read_split(config, split), tokenizer)
-
-    return _cached(partial(_split_contents, split, config), blocks(), config, tokenizer)
+    read = version1.split_blocks if config.reader_version == 1 else split_blocks
+    title, contents = (
+        f"the {split} split of {config.dataset}",
+        partial(_split_contents, split, config),
+    )
+    source = _Source(title, None, contents, partial(read, split, config, tokenizer))
+    return _cached(source, config, tokenizer)
 
 
 def has_split(split: str, config: TextConfig, tokenizer: Tokenizer) -> bool:
@@ -82,39 +133,46 @@ def has_split(split: str, config: TextConfig, tokenizer: Tokenizer) -> bool:
 def _split_contents(split: str, config: TextConfig, cache: Path) -> Any:
     source: Any = [config.dataset, config.dataset_revision]
     if folder := local_folder(config):  # the files' names decide their splits
-        files = find_files(str(folder), "data.dataset")
+        files = find_files(str(folder), "data.dataset", config)
         ours = [cache.resolve() / name for name in ("tokens", NOTES)]
         files = [file for file in files if not any(map(file.is_relative_to, ours))]
         source = {str(f.relative_to(folder)): content_hash(f, cache) for f in files}
+        if config.reader_version != 1:  # and some of them may be held out
+            held_out = [content_hash(file, cache) for file in validation_files(config) or []]
+            source = [source, held_out, config.splits_by_name, split == config.dataset_split]
     return [source, config.dataset_config, split, config.dataset_max_rows]
 
 
-def _cached(
-    contents: Callable[[Path], Any],
-    blocks: Iterator[Block],
-    config: TextConfig,
-    tokenizer: Tokenizer,
-) -> Corpus:
-    """`contents` identifies the source. `blocks` is read only if the cache lacks it."""
-    cache = cache_folder(config)
+@contextmanager
+def caching(cache: Path, folder: Path) -> Iterator[None]:
+    """Make `folder` in the cache, and explain a failure to write there."""
     try:
-        (cache / "tokens").mkdir(parents=True, exist_ok=True)
-        folder = cache / "tokens" / _key(contents(cache), config, tokenizer)
+        folder.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        raise UsageError(
+            f"Cannot cache tokens in {cache}: {system_reason(error)}. Set data.cache_dir to a "
+            "folder with room."
+        ) from None
+
+
+def _cached(source: _Source, config: TextConfig, tokenizer: Tokenizer) -> Corpus:
+    cache = cache_folder(config)
+    with caching(cache, cache / "tokens"):
+        folder = cache / "tokens" / _key(source.contents(cache), config, tokenizer)
         was_cached = _is_intact(folder, cache)
         if not was_cached:
             with FileLock(folder.with_suffix(".lock")):  # other ranks and jobs wait for the first
                 if not _is_intact(folder, cache):
                     if (folder / "meta.json").exists():
                         log.warning(f"Rebuilding the damaged token cache {folder}.")
-                    _build(folder, blocks, tokenizer, cache)
-    except OSError as error:
-        raise UsageError(
-            f"Cannot cache tokens in {cache}: {system_reason(error)}. Set data.cache_dir to a "
-            "folder with room."
-        ) from None
+                    log.info(f"Tokenizing {source.title}")
+                    _build(folder, source, tokenizer, cache)
     tokens, learned = _map(folder / "tokens", _dtype(tokenizer)), _map(folder / "learned", "bool")
-    digest = read_json(folder / "meta.json")["digest"]
-    return Corpus(tokens, learned if len(learned) else None, digest, folder, was_cached)
+    meta = read_json(folder / "meta.json")
+    for note in meta.get("notes", ()):
+        say(note)
+    return Corpus(tokens, learned if len(learned) else None, meta["digest"], folder, was_cached)
 
 
 def _dtype(tokenizer: Tokenizer) -> str:
@@ -153,19 +211,27 @@ def _cached_digest(folder: Path, cache: Path, digest: Callable[[], str]) -> str:
 
 
 def _key(contents: Any, config: TextConfig, tokenizer: Tokenizer) -> str:
-    fields = [config.text_field, config.prompt_field, config.completion_field]
-    recipe = [CACHE_FORMAT, config.encoding, config.separator, fields, tokenizer.definition]
+    if config.reader_version == 1:
+        recipe = version1.recipe(config, tokenizer)
+    else:
+        keys = {key: getattr(config, key) for key in _READING_KEYS}
+        recipe = [READER_VERSION, keys, tokenizer.definition]
     return hashlib.sha256(json.dumps([recipe, contents]).encode()).hexdigest()[:32]
 
 
-def _build(folder: Path, blocks: Iterator[Block], tokenizer: Tokenizer, cache: Path) -> None:
+def _build(folder: Path, source: _Source, tokenizer: Tokenizer, cache: Path) -> None:
     """Write the tokens, then meta.json, whose presence says that they are complete."""
-    dtype = _dtype(tokenizer)
+    dtype, report = _dtype(tokenizer), Report()
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
     digest, written, masked = hashlib.sha256(), 0, False
     try:
-        with (folder / "tokens").open("wb") as out, (folder / "learned").open("wb") as mask:
+        with (
+            (folder / "tokens").open("wb") as out,
+            (folder / "learned").open("wb") as mask,
+            showing_progress(report, source.size) as show,
+            closing(source.blocks(report)) as blocks,
+        ):
             for tokens, learned in blocks:
                 data = tokens.astype(dtype).tobytes()
                 out.write(data)
@@ -177,68 +243,13 @@ def _build(folder: Path, blocks: Iterator[Block], tokenizer: Tokenizer, cache: P
                 if masked:
                     mask.write(b"\1" * len(tokens) if learned is None else learned.tobytes())
                 written += len(tokens)
+                show(written)
         sizes = {name: (folder / name).stat().st_size for name in _FILES}
         for name in sizes:
             sync(folder / name)
         whole = _cached_digest(folder, cache, lambda: _digest(digest, folder))
-        write_json(folder / "meta.json", {"dtype": dtype, "bytes": sizes, "digest": whole})
+        meta = {"dtype": dtype, "bytes": sizes, "digest": whole, "notes": report.notes()}
+        write_json(folder / "meta.json", meta)
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         raise
-
-
-def _file_blocks(
-    files: Sequence[Path], config: TextConfig, tokenizer: Tokenizer
-) -> Iterator[Block]:
-    size = sum(file.stat().st_size for file in files)
-    log.info(f"Tokenizing {size / 1e6:,.1f} MB in {len(files):,} file{'s' * (len(files) > 1)}")
-    binary = [file for file in files if kind_of(file) == "tokens"]
-    if binary and len(binary) < len(files):
-        raise UsageError(f"{binary[0]} holds tokens, among files of text. Use a glob for one kind.")
-    if {"table", "text"} <= {kind_of(file) for file in files}:  # a data set's README, most likely
-        text = next(file for file in files if kind_of(file) == "text")
-        raise UsageError(
-            f"{text} is plain text, among Parquet files. Use a glob for one kind, or give a data "
-            "set's folder as data.dataset, which also keeps its splits apart."
-        )
-    for file in binary:
-        yield from _stored_tokens(file, config, tokenizer)
-    if not binary:
-        yield from _encoded(read_pieces(files, config), tokenizer)
-
-
-def _encoded(pieces: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[Block]:
-    batch: list[Piece] = []
-    size = 0
-    for piece in pieces:
-        batch.append(piece)
-        size += len(piece.text) + 32  # a short piece costs memory too
-        if size >= _BATCH:
-            yield _encode(batch, tokenizer)
-            batch, size = [], 0
-    if batch:
-        yield _encode(batch, tokenizer)
-
-
-def _encode(pieces: Sequence[Piece], tokenizer: Tokenizer) -> Block:
-    parts = tokenizer.encode([piece.text for piece in pieces])
-    flags = [piece.learned for piece in pieces]
-    learned = None if all(flags) else np.repeat(flags, [len(part) for part in parts])
-    return np.concatenate(parts), learned
-
-
-def _stored_tokens(file: Path, config: TextConfig, tokenizer: Tokenizer) -> Iterator[Block]:
-    """nanoGPT's format: nothing but little-endian uint16."""
-    with opened(file, None) as stream:
-        stream.seek(1024 if stream.read(4) == _LLM_C_MAGIC else 0)
-        while data := stream.read(2**24):
-            if len(data) % 2:
-                raise UsageError(f"{file} has an odd size, so it is not a file of uint16 tokens.")
-            tokens = np.frombuffer(data, dtype="<u2")
-            if tokens.max() >= tokenizer.vocab_size:
-                raise UsageError(
-                    f"{file} has the token {tokens.max()}, but data.tokenizer={config.tokenizer} "
-                    f"has only {tokenizer.vocab_size}. Name the tokenizer that wrote it; nanoGPT's "
-                    "is openai-community/gpt2."
-                )
-            yield tokens, None

@@ -1,5 +1,6 @@
 """A stored config may name any address, so its downloads need the user's consent."""
 
+import dataclasses
 import shlex
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -8,10 +9,10 @@ from dragon_exp.config.compose import key_of
 from dragon_exp.config.paths import user_path
 from dragon_exp.config.schema import Config
 from dragon_exp.data.config import TextConfig
+from dragon_exp.data.reading.choose_tokenizer import choose_tokenizer, needs_new_bpe
 from dragon_exp.data.reading.corpus import has_split
 from dragon_exp.data.reading.huggingface import local_folder
 from dragon_exp.data.reading.sources import is_downloaded
-from dragon_exp.data.reading.tokenizers import tokenizer_for
 from dragon_exp.errors import UsageError
 from dragon_exp.runs.stored import StoredModel
 
@@ -38,7 +39,8 @@ def _downloads(
         if _is_only_on_hub(repository, *files):
             yield f"task.{key}", getattr(task, key)
     name = data.tokenizer or "bytes"
-    if name != "bytes" and _is_only_on_hub(name, "tokenizer.json"):
+    is_built_in = name == "bytes" or getattr(data, "vocab_size", None) is not None
+    if not is_built_in and _is_only_on_hub(name, "tokenizer.json"):
         stored = source()
         if not stored or stored.config.data.tokenizer != name:
             yield "data.tokenizer", name
@@ -47,11 +49,18 @@ def _downloads(
     for prefix, text in data.texts().items():
         if text.path is None and text.url is not None and not is_downloaded(text):
             yield f"{prefix}.url", text.url
-        if text.dataset is not None and not local_folder(text):
-            tokenizer = tokenizer_for(data.tokenizer, source())
-            splits = filter(None, (text.dataset_split, text.dataset_val_split))
-            if not all(has_split(split, text, tokenizer) for split in splits):
-                yield f"{prefix}.dataset", text.dataset
+        if text.dataset and not local_folder(text) and not _has_splits(text, source()):
+            yield f"{prefix}.dataset", text.dataset
+
+
+def _has_splits(text: TextConfig, stored: StoredModel | None) -> bool:
+    if stored and text.reader_version is None:  # a config of version 0.1
+        text = dataclasses.replace(text, reader_version=1)
+    if needs_new_bpe(text, stored):
+        return False  # training it would read the data set
+    tokenizer = choose_tokenizer(text, stored)
+    splits = filter(None, (text.dataset_split, text.dataset_val_split))
+    return all(has_split(split, text, tokenizer) for split in splits)
 
 
 def _is_only_on_hub(name: str, *files: str) -> bool:

@@ -1,22 +1,46 @@
-"""Stream the rows of a Hugging Face data set or a Parquet file. Needs the `datasets` extra."""
+"""The files or rows of a Hugging Face data set, and Parquet. Needs the `datasets` extra."""
 
+import dataclasses
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from itertools import islice
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 from dragon_exp.config.paths import user_path
 from dragon_exp.data.config import TextConfig
+from dragon_exp.data.reading.fields import wanted_fields
+from dragon_exp.data.reading.files import File, format_of, suffix_of
+from dragon_exp.data.reading.json_records import Record
+from dragon_exp.data.reading.report import Report
 from dragon_exp.errors import UsageError, suggest
 
 _ROWS = 256  # read at once
 _SAVED = ("state.json", "dataset_dict.json")  # what save_to_disk leaves in a folder
+# The fields of a builder's config that do not change how a file is parsed.
+_NOT_OPTIONS = {"name", "version", "data_dir", "data_files", "description", "features"}
 
-Record = dict[str, Any]
+Rows = Iterator[tuple[str, Record]]  # each with its location
+
+
+@dataclasses.dataclass(frozen=True)
+class _HubFile:
+    url: str
+
+    @property
+    def name(self) -> str:
+        return PurePosixPath(self.url).name
+
+    def __str__(self) -> str:
+        return self.url
+
+    def open(self, mode: str) -> IO[bytes]:
+        # The library's own opener, which has the login and retries a dropped connection.
+        from datasets.utils.file_utils import xopen  # type: ignore[import-untyped]
+
+        return xopen(self.url, mode)
 
 
 def local_folder(config: TextConfig) -> Path | None:
@@ -35,39 +59,50 @@ def local_folder(config: TextConfig) -> Path | None:
     return None
 
 
-def split_rows(config: TextConfig, split: str) -> Iterator[Record]:
-    """A split's rows in their stored order. They are streamed, not saved to disk."""
+@contextmanager
+def open_split(config: TextConfig, split: str) -> Iterator[tuple[list[File] | None, Rows]]:
+    """A split's files, if this package can read them, and its rows as the library reads them.
+
+    The library makes numbers of text such as `005`, and a row of each line of a text file. Its
+    Parquet reader runs ahead by a whole file in memory, and if it is left part way, its threads
+    keep the process from exiting. Either way the data is streamed, not saved to disk.
+    """
     with _reading(f"data.dataset={config.dataset}"), _glob_safe(local_folder(config)) as folder:
-        yield from islice(_split_rows(config, split, folder), config.dataset_max_rows)
+        # Import names, not the module: a user's folder `datasets` imports as an empty package.
+        from datasets import load_dataset_builder, load_from_disk  # type: ignore[import-untyped]
 
-
-def _split_rows(config: TextConfig, split: str, folder: Path | None) -> Iterator[Record]:
-    # Import names, not the module: a user's folder called `datasets` imports as an empty package.
-    from datasets import load_dataset_builder, load_from_disk  # type: ignore[import-untyped]
-
-    if folder and any((folder / name).is_file() for name in _SAVED):
-        if config.dataset_config is not None:
-            raise UsageError("A saved data set has no subsets. Remove data.dataset_config.")
-        saved = load_from_disk(str(folder))
-        rows = _pick(saved if isinstance(saved, dict) else {"train": saved}, split, config)
-    else:
+        if folder and any((folder / name).is_file() for name in _SAVED):
+            if config.dataset_config is not None:
+                raise UsageError("A saved data set has no subsets. Remove data.dataset_config.")
+            saved = load_from_disk(str(folder))
+            splits = saved if isinstance(saved, dict) else {"train": saved}
+            yield None, _library_rows(lambda: splits, split, config)
+            return
         name, revision = str(folder or config.dataset), config.dataset_revision
         builder = load_dataset_builder(name, config.dataset_config, revision=revision)
-        if builder.name == "parquet" and builder.config.filters is None:
-            # The library's own reader runs ahead by a whole file in memory, and if it is left
-            # part way, its threads keep the process from exiting.
-            from fsspec import url_to_fs  # type: ignore[import-untyped]
+        urls = _pick(builder.config.data_files, split, config)
+        files: list[File] = [_HubFile(url) if "://" in url else Path(url) for url in urls]
+        rows = _library_rows(builder.as_streaming_dataset, split, config)
+        yield files if _are_plain(files, builder) else None, rows
 
-            for url in _pick(builder.config.data_files, split, config):
-                files, path = url_to_fs(url)
-                with files.open(path) as stream:
-                    yield from _parquet_rows(stream, config)
-            return
-        rows = _pick(builder.as_streaming_dataset(), split, config)
-    if wanted := _wanted(rows.column_names or [], config):
+
+def _are_plain(files: list[File], builder: Any) -> bool:
+    """Whether the files are of a known format, and the data set's card gives no option for it."""
+    default = type(builder.config)(**{"sep": "\t"} if suffix_of(files[0]) == ".tsv" else {})
+    options = {field.name for field in dataclasses.fields(default)} - _NOT_OPTIONS
+    return all(getattr(builder.config, name) == getattr(default, name) for name in options) and all(
+        format_of(file) == builder.name and (builder.name != "text" or suffix_of(file) == ".txt")
+        for file in files
+    )
+
+
+def _library_rows(splits: Callable[[], Mapping[Any, Any]], split: str, config: TextConfig) -> Rows:
+    rows = _pick(splits(), split, config)
+    if wanted := wanted_fields(rows.column_names or [], config):
         rows = rows.select_columns(wanted)
-    for batch in rows.with_format("arrow").iter(_ROWS):  # which decodes no image or sound
-        yield from batch.to_pylist()
+    batches = rows.with_format("arrow").iter(_ROWS)  # which decodes no image or sound
+    for number, row in enumerate((row for each in batches for row in each.to_pylist()), start=1):
+        yield f"{config.dataset}, {split}, row {number}", row
 
 
 def _pick(splits: Mapping[Any, Any], split: str, config: TextConfig) -> Any:
@@ -95,26 +130,19 @@ def _glob_safe(folder: Path | None) -> Iterator[Path | None]:
         yield mirror
 
 
-def parquet_rows(file: Path, config: TextConfig) -> Iterator[Record]:
+def parquet_records(file: File, config: TextConfig, report: Report) -> Rows:
     with _reading(str(file)), file.open("rb") as stream:
-        yield from _parquet_rows(stream, config)
+        from pyarrow.parquet import ParquetFile  # type: ignore[import-untyped]
 
-
-def _parquet_rows(stream: IO[bytes], config: TextConfig) -> Iterator[Record]:
-    from pyarrow.parquet import ParquetFile  # type: ignore[import-untyped]
-
-    table = ParquetFile(stream, buffer_size=2**22, pre_buffer=False)
-    columns = _wanted(table.schema_arrow.names, config)
-    for batch in table.iter_batches(_ROWS, columns=columns, use_threads=False):
-        yield from batch.to_pylist()
-
-
-def _wanted(columns: list[str], config: TextConfig) -> list[str] | None:
-    """The columns to read. If the fields are missing, None: all, so the error can list them."""
-    pair = {config.prompt_field, config.completion_field}
-    if config.text_field in columns or pair <= set(columns):
-        return [name for name in columns if name == config.text_field or name in pair]
-    return None
+        before, size, name, number = report.bytes_read, stream.seek(0, 2), str(file), 0
+        table = ParquetFile(stream, buffer_size=2**22, pre_buffer=False)
+        # Without the fields, read all columns, so that the error can list them.
+        columns = wanted_fields(table.schema_arrow.names, config) or None
+        for batch in table.iter_batches(_ROWS, columns=columns, use_threads=False):
+            for row in batch.to_pylist():
+                number += 1
+                yield f"{name}, row {number}", row
+            report.bytes_read = before + size * number // table.metadata.num_rows
 
 
 @contextmanager

@@ -1,10 +1,8 @@
-"""Which files a dataset is made of, and whether they have changed."""
+"""The cache's folder, the hashes of files, and the file that data.url names."""
 
-import glob
 import hashlib
 import http.client
 import shutil
-import sysconfig
 import urllib.request
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -23,6 +21,7 @@ from dragon_exp.runs.files import read_json, replacing, write_json
 
 T = TypeVar("T")
 NOTES = "notes"  # the folder in the cache where `disk_cached` keeps its results
+CACHE_PARTS = ("tokens", "downloads", "bpe", NOTES)
 LARGE = 2**26  # bytes; the hash of a file this large is cached
 
 
@@ -30,46 +29,6 @@ def cache_folder(config: DataConfig) -> Path:
     if config.cache_dir is None:
         return platformdirs.user_cache_path("dragon_exp")
     return user_path(config.cache_dir, "data.cache_dir")
-
-
-def corpus_files(config: TextConfig) -> tuple[list[Path], list[Path] | None]:
-    """The files to train on, and those to validate on if they are separate."""
-    held_out = None if config.val_path is None else find_files(config.val_path, "data.val_path")
-    if config.path is None and config.url is not None:
-        return [_download(config)], held_out
-    if config.path is None:
-        return sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")), held_out
-    folder = user_path(config.path, "data.path")
-    if (folder / "train.bin").is_file():  # a folder that nanoGPT prepared
-        sets_fraction = config.val_fraction != TextConfig().val_fraction
-        if held_out is None and (folder / "val.bin").is_file() and not sets_fraction:
-            held_out = [folder / "val.bin"]
-        return [folder / "train.bin"], held_out
-    # Validation files that lie in the training folder must not be trained on.
-    excluded = {file.resolve() for file in held_out or []}
-    files = find_files(config.path, "data.path")
-    return [file for file in files if file.resolve() not in excluded] or files, held_out
-
-
-def find_files(pattern: str, key: str) -> list[Path]:
-    """A file, a folder's files at any depth, or a glob's matches; sorted, and none hidden."""
-    if not pattern:
-        raise UsageError(f"{key} is empty. Give a file, a folder or a glob.")
-    path = user_path(pattern, key)
-    # The part of the path that exists is taken literally, even if it has brackets.
-    root = next(place for place in (path, *path.parents) if place.exists())
-    matches = [path] if root == path else _glob(root, str(path.relative_to(root)))
-    found = {file for each in matches for file in (_glob(each, "**") if each.is_dir() else [each])}
-    files = sorted((file for file in found if file.is_file()), key=lambda file: file.parts)
-    if not files:
-        problem = "has no files" if matches else "does not exist and matches no file"
-        raise UsageError(f"{key}={pattern} {problem}. Give a file, a folder or a glob.")
-    return files
-
-
-def _glob(root: Path, pattern: str) -> list[Path]:
-    # Unlike Path.glob, this leaves out hidden files.
-    return [root / name for name in glob.glob(pattern, root_dir=root, recursive=True)]  # noqa: PTH207
 
 
 def sha256(path: Path) -> str:
@@ -111,7 +70,7 @@ def _download_path(config: TextConfig) -> Path:
     return cache_folder(config) / "downloads" / f"{config.sha256}-{name}"
 
 
-def _download(config: TextConfig) -> Path:
+def download(config: TextConfig) -> Path:
     assert config.url is not None
     file = _download_path(config)
     if is_downloaded(config):

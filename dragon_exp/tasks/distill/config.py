@@ -9,8 +9,8 @@ from typing import Any, Literal
 from dragon_exp.config.custom import Custom
 from dragon_exp.config.fields import execution, result
 from dragon_exp.config.paths import absolute, absolute_if_local, user_path
-from dragon_exp.config.schema import CallbackConfig, Config, DataConfig, Node, TaskConfig
-from dragon_exp.data.config import check_held_out
+from dragon_exp.config.schema import CallbackConfig, Config, Node, TaskConfig
+from dragon_exp.data.config import FilesConfig, check_held_out
 from dragon_exp.errors import UsageError
 from dragon_exp.models.config import SizedModel
 
@@ -47,7 +47,7 @@ class VisionConfig(SizedModel):
 
 
 @dataclass
-class ImagesConfig(DataConfig):
+class ImagesConfig(FilesConfig):
     name: str = "images"
     path: str | None = result(
         None, "A folder or glob of images; null is scikit-image's photographs.", by_content=True

@@ -53,12 +53,12 @@ class ImageDataset:
         data, task = cast(ImagesConfig, config.data), cast(DistillConfig, config.task)
         self.data, self.seed = data, config.seed
         cache = cache_folder(data)
-        self.files = find_pictures(data.path, "data.path", cache)
+        self.files = find_pictures(data.path, "data.path", data)
         if data.val_path is None:
             count = max(1, round(data.val_fraction * len(self.files)))
             held_out = dict(list(self.files.items())[-count:])
         else:
-            held_out = find_pictures(data.val_path, "data.val_path", cache)
+            held_out = find_pictures(data.val_path, "data.val_path", data)
         self.held_out = list(held_out)
         self.train = [image for image in self.files if image not in held_out]
         self.files |= held_out

@@ -12,7 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from dragon_exp.data.reading.sources import disk_cached, find_files, sha256
+from dragon_exp.config.schema import DataConfig
+from dragon_exp.data.reading.finding import find_files
+from dragon_exp.data.reading.sources import cache_folder, disk_cached, sha256
 from dragon_exp.errors import UsageError
 from dragon_exp.runs.console import log
 from dragon_exp.tasks.distill.config import require_extra
@@ -33,14 +35,14 @@ _PHOTOMETRIC = 262  # a TIFF tag; its value 0 means that a pixel of 0 is white
 _NAMED = 5  # the most unreadable files that a message names
 
 
-def find_pictures(pattern: str | None, key: str, cache: Path) -> dict[str, Path]:
+def find_pictures(pattern: str | None, key: str, config: DataConfig) -> dict[str, Path]:
     """The image files, keyed and sorted by the hash of their bytes. Unreadable ones are refused."""
     if pattern is None:
         require_extra("skimage", "data=images without data.path")
         package: Any = importlib.util.find_spec("skimage")
         files = [Path(package.origin).with_name("data") / name for name in PHOTOGRAPHS]
     else:
-        files = find_files(pattern, key)
+        files = find_files(pattern, key, config)
     pictures = [file for file in files if file.suffix[1:].lower() in _SUFFIXES]
     if not pictures:
         kinds = ", ".join(_READABLE)
@@ -51,7 +53,7 @@ def find_pictures(pattern: str | None, key: str, cache: Path) -> dict[str, Path]
             log.info(f"Not named as images, so left out: {others[0]} ({len(others):,} in all)")
         return _check(pictures)
 
-    digests = disk_cached("images", pictures, cache, check)
+    digests = disk_cached("images", pictures, cache_folder(config), check)
     return dict(sorted(zip(digests, pictures, strict=True)))
 
 

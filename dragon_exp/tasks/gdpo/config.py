@@ -7,8 +7,8 @@ from dragon_exp.config.custom import Custom
 from dragon_exp.config.fields import MOST_FP32, execution, result
 from dragon_exp.config.paths import absolute, absolute_if_local
 from dragon_exp.config.schema import Config, DataConfig, TaskConfig
-from dragon_exp.data.config import check_encoding, check_held_out
-from dragon_exp.data.reading.sources import find_files
+from dragon_exp.data.config import SPLITS_BY_NAME, FilesConfig, check_encoding, check_held_out
+from dragon_exp.data.reading.finding import find_files
 from dragon_exp.errors import UsageError
 
 # By the grid's size. With more blanks, few puzzles have only one solution.
@@ -60,12 +60,13 @@ class SudokuConfig(ExamplesConfig):
 
 
 @dataclass
-class PromptsConfig(ExamplesConfig):
+class PromptsConfig(FilesConfig, ExamplesConfig):
     name: str = "prompts"
     path: str | None = result(None, "JSON Lines: a file, folder or glob.", by_content=True)
     val_path: str | None = result(
         None, "Validation prompts; null holds out some of `path`.", by_content=True
     )
+    splits_by_name: bool = result(True, SPLITS_BY_NAME, by_content=True)
     encoding: str = result("utf-8-sig", "Encoding of text and JSON Lines.", by_content=True)
     tokenizer: str = result(
         "bytes", "`bytes`, a Hugging Face name, or a tokenizer.json or its folder.", by_content=True
@@ -77,6 +78,7 @@ class PromptsConfig(ExamplesConfig):
     val_fraction: float = result(0.1, "Share held out, without `val_path`.", above=0, below=1)
 
     implementation = "dragon_exp.tasks.gdpo.prompts.build_prompts"
+    only_validates = False  # in `eval --data`, where `path` is `val_path` too
 
     @property
     def stop_text(self) -> str | None:
@@ -89,8 +91,9 @@ class PromptsConfig(ExamplesConfig):
     def apply_eval_flags(self, path: str | None, keys: dict[str, Any]) -> None:
         if path is None:
             return super().apply_eval_flags(path, keys)
-        find_files(path, "--data")
+        find_files(path, "--data", self)
         self.path, self.val_path, self.val_fraction = path, path, PromptsConfig().val_fraction
+        self.only_validates = True
         self.val_prompts = 10**6  # the whole file, up to --max-tokens
         vars(self).update(keys)
 

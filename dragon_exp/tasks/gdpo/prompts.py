@@ -9,8 +9,9 @@ from typing import Any, cast
 
 from dragon_exp.config.schema import Config
 from dragon_exp.data.order import locate
-from dragon_exp.data.reading.documents import json_lines
-from dragon_exp.data.reading.sources import find_files
+from dragon_exp.data.reading.finding import find_files
+from dragon_exp.data.reading.json_records import json_lines
+from dragon_exp.data.reading.splits import split_files
 from dragon_exp.data.reading.tokenizers import Tokenizer, tokenizer_for
 from dragon_exp.errors import UsageError
 from dragon_exp.runs.stored import StoredModel
@@ -30,13 +31,13 @@ class PromptFiles(Examples):
         self.config, self.seed = config, seed
         self.tokenizer, self.stop = tokenizer, config.stop_text
         self._digest = hashlib.sha256(repr(tokenizer.definition).encode())
-        files = find_files(config.path, "data.path")
-        if config.val_path is None:
+        if config.only_validates:
+            files = find_files(config.path, "--data", config)
+        files, val_files = (files, files) if config.only_validates else split_files(config)
+        if val_files is None:
             self.train, held_out = _split(self._read(files), config)
         else:
-            val_files = find_files(config.val_path, "data.val_path")
-            excluded = {file.resolve() for file in val_files}  # they may lie in the same folder
-            self.train = self._read([f for f in files if f.resolve() not in excluded] or files)
+            self.train = self._read(files)
             held_out = self._read(val_files)
         is_named = config.completion_field != PromptsConfig().completion_field
         if is_named and all(each.completion is None for each in self.train):

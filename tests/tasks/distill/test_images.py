@@ -103,7 +103,7 @@ def test_unreadable_files_are_named_and_other_files_left_out(tmp_path, capsys):
     folder = write_images(tmp_path / "images", range(2))
     for name in ("notes.txt", ".hidden.png"):
         (folder / name).write_text("no image")
-    assert len(find_pictures(str(folder), "data.path", tmp_path)) == 2
+    assert len(find_pictures(str(folder), "data.path", ImagesConfig())) == 2
     assert "notes.txt (1 in all)" in capsys.readouterr().out
     (folder / "0.png").write_bytes((folder / "0.png").read_bytes()[:200])
     (folder / "empty.jpg").touch()
@@ -111,12 +111,12 @@ def test_unreadable_files_are_named_and_other_files_left_out(tmp_path, capsys):
     Image.fromarray(DEEP.astype(np.float32)).save(folder / "depth.tif")
     Image.fromarray(DEEP // 16).save(folder / "12 bits.png")
     with pytest.raises(UsageError) as refusal:
-        find_pictures(str(folder), "data.path", tmp_path)
+        find_pictures(str(folder), "data.path", ImagesConfig())
     for name in ("0.png: image file is trunc", "empty.jpg", "phone.HEIC", "depth.tif: its values"):
         assert str(folder / name) in str(refusal.value)
     assert "12 bits.png: its values end at" in str(refusal.value)
     with pytest.raises(UsageError, match="has no images"):
-        find_pictures(str(folder / "*.txt"), "data.path", tmp_path)
+        find_pictures(str(folder / "*.txt"), "data.path", ImagesConfig())
 
 
 def test_whole_images_are_held_out_whatever_their_names_and_the_seed(dataset, materials, tmp_path):

@@ -330,7 +330,8 @@ def test_a_warm_up_learns_only_each_completion_and_its_stop(tmp_path):
     (file := tmp_path / "a.jsonl").write_text(
         '{"prompt": "1+1=", "completion": 2}\n{"prompt": "x", "completion": "yz\\n"}\n'
     )
-    keys = ["data=prompts", f"data.path={file}", f"data.val_path={file}"]
+    (other := tmp_path / "b.jsonl").write_text('{"prompt": "x", "completion": "y"}')
+    keys = ["data=prompts", f"data.path={other}", f"data.val_path={file}"]
     batch = build_dataset(check_config(dragon_exp.compose(keys))).validation_batch(range(2))
     assert [bytes(row) for row in batch["inputs"].tolist()] == [b"1+1=2", b"xyz\n\0"]
     assert batch["targets"].tolist() == [[-100] * 3 + [*b"2\n"], [*b"yz\n"] + [-100] * 2]

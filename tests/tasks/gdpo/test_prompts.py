@@ -48,8 +48,9 @@ def test_validation_files_in_the_training_folder_are_not_trained_on(tmp_path):
         ("".join(json.dumps(dict(reversed(each.items()))) + "\n" for each in RECORDS), {}),
         (CLEAN.encode("utf-16"), {"encoding": "utf-16"}),
         (gzip.compress(CLEAN.encode()), {"name": "a.jsonl.gz"}),
+        (json.dumps(RECORDS, indent=1), {"name": "a.json"}),
     ],
-    ids=["windows", "other spelling", "utf-16", "gzip"],
+    ids=["windows", "other spelling", "utf-16", "gzip", "array"],
 )
 def test_a_file_saved_another_way_is_the_same_data(tmp_path, content, keys):
     assert read(tmp_path, content, **keys).fingerprint == read(tmp_path, CLEAN).fingerprint
@@ -73,7 +74,7 @@ def test_a_field_that_only_rewards_read_is_in_the_fingerprint(tmp_path):
         (CLEAN + json.dumps({"prompt": "a" * 2049}), "raise data.max_prompt_tokens"),
         (CLEAN * 2, "line 51: prompts are held in memory"),
         (CLEAN + '"a"', "not a JSON object"),
-        (json.dumps(RECORDS), "starts an array"),
+        (json.dumps(RECORDS)[:-1], "ends inside its array"),
         (CLEAN.encode("cp1252"), "Set data.encoding"),
     ],
     ids=range(11),

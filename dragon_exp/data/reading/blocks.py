@@ -1,0 +1,54 @@
+"""Files or a data set's split as a stream of blocks of tokens."""
+
+from collections.abc import Generator, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+
+from dragon_exp.data.config import TextConfig, unescape
+from dragon_exp.data.reading.documents import file_documents, formats_of, split_documents
+from dragon_exp.data.reading.encoding import encode_documents
+from dragon_exp.data.reading.fields import Block, Document
+from dragon_exp.data.reading.report import Report
+from dragon_exp.data.reading.splits import dataset_files
+from dragon_exp.data.reading.token_files import refuse_foreign_tokens, stored_tokens
+from dragon_exp.data.reading.tokenizers import Tokenizer
+from dragon_exp.errors import UsageError
+
+
+def file_blocks(
+    files: Sequence[Path], config: TextConfig, tokenizer: Tokenizer, report: Report
+) -> Generator[Block, None, None]:
+    formats = formats_of(files, config)
+    first = dict(zip(formats[::-1], files[::-1], strict=True))
+    if "tokens" in first and len(first) > 1:
+        raise UsageError(
+            f"{first['tokens']} holds tokens, among files of text. Use a glob for one kind."
+        )
+    if {"parquet", "text"} <= first.keys():  # a data set's README, most likely
+        raise UsageError(
+            f"{first['text']} is plain text, among Parquet files. Use a glob for one kind, or give "
+            "a data set's folder as data.dataset, which also keeps its splits apart."
+        )
+    if "tokens" in first:
+        for file in files:
+            yield from stored_tokens(file, config, tokenizer, report)
+    else:
+        yield from _encoded(file_documents(files, config, report), config, tokenizer)
+
+
+def split_blocks(
+    split: str, config: TextConfig, tokenizer: Tokenizer, report: Report
+) -> Generator[Block, None, None]:
+    documents = split_documents(split, config, report, partial(dataset_files, split, config))
+    yield from _encoded(documents, config, tokenizer)
+
+
+def _encoded(
+    documents: Iterator[Document], config: TextConfig, tokenizer: Tokenizer
+) -> Iterator[Block]:
+    def checked(document: Document) -> Document:
+        if isinstance(document, Block):
+            refuse_foreign_tokens(document.tokens, "The field input_ids", config, tokenizer)
+        return document
+
+    return encode_documents(map(checked, documents), unescape(config.separator), tokenizer)
