@@ -182,7 +182,7 @@ def troubled_nodes(lab, rank):
     found["looked early"] = lab.folder / "plain" in disk.learned
     with CachedMisses(*[lab.folder / "cached"] * rank):
         found["cached"] = train("cached")
-    with patch("dragon_exp.training.fit.appears", lambda _: rank == 0):
+    with patch("dragon_exp.training.fit.wait_for_file", lambda _: rank == 0):
         found["unshared"] = train("unshared")
     with patch(
         "dragon_exp.training.fit.build_dataset", lambda *_: SimpleNamespace(fingerprint="other")
