@@ -162,9 +162,13 @@ class TextConfig(FilesConfig):
             )
         self._check_url()
         self._check_dataset()
-        self._check_reading()
+        self._check_reading(config)
 
-    def _check_reading(self) -> None:
+    def _check_reading(self, config: Config) -> None:
+        if self.path and config.run.dir:
+            text, run = user_path(self.path, "data.path"), user_path(config.run.dir, "run.dir")
+            if text.resolve() == run.resolve():
+                raise UsageError("The run would read its own files. Choose another run.dir.")
         if self.delimiter is not None and not re.fullmatch(r'[^"\r\n]', unescape(self.delimiter)):
             raise UsageError("data.delimiter must be one character, such as ; or | or \\t.")
         newer = ("format", "delimiter", "quoted", "token_dtype", "input_field", "vocab_size")

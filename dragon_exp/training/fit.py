@@ -99,7 +99,10 @@ def _build_same_dataset(job: Job, ranks: Ranks) -> Dataset:
             with repeating():  # the launch has opened it once already
                 dataset = build_dataset(job.config, job.weights)
             if dataset.fingerprint != job.fingerprint:
-                problem = "finds other data than rank 0. Every node needs the same files."
+                problem = (
+                    "finds other data than rank 0. Every node needs the same files, and none of "
+                    "them may change during a launch, as a log under data.path would."
+                )
         except UsageError as error:
             problem = f"cannot read the data: {error}"
     ranks.wait_for_all()  # a node with a cache of its own tokenizes again

@@ -3,7 +3,7 @@
 import csv
 import re
 from collections.abc import Iterator
-from itertools import chain
+from itertools import zip_longest
 from typing import Any
 
 from dragon_exp.data.config import TextConfig, unescape
@@ -40,7 +40,7 @@ def csv_records(file: File, config: TextConfig, report: Report) -> Iterator[tupl
                 f"around a cell that holds {delimiter!r}."
             )
         if any(cell.strip() for cell in cells):
-            yield where, dict(zip(names, chain(cells, [""] * len(names)), strict=False))
+            yield where, {n: cell or None for n, cell in zip_longest(names, cells[: len(names)])}
 
 
 def has_fields(file: File, config: TextConfig) -> bool:

@@ -1,13 +1,19 @@
 """Read files and data sets of any size as a stream of documents."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 from dragon_exp.data.config import Format, TextConfig
 from dragon_exp.data.reading.csv_records import csv_records, has_fields
-from dragon_exp.data.reading.fields import Document, Piece, document_of
-from dragon_exp.data.reading.files import File, format_of, refuse_wrong_encoding, text_blocks
+from dragon_exp.data.reading.fields import Document, Piece, document_of, wanted_fields
+from dragon_exp.data.reading.files import (
+    File,
+    format_of,
+    refuse_wrong_encoding,
+    suffix_of,
+    text_blocks,
+)
 from dragon_exp.data.reading.huggingface import open_split, parquet_records
 from dragon_exp.data.reading.json_records import Record, json_records
 from dragon_exp.data.reading.report import Report
@@ -52,6 +58,8 @@ def file_documents(files: Sequence[Path], config: TextConfig, report: Report) ->
     """A text file is one document, and so is each record."""
     for file, kind in zip(files, formats_of(files, config), strict=True):
         if kind == "text":
+            if format_of(file, config.format) == "csv":
+                report.count("Tables without the fields, read as plain text", str(file))
             yield map(Piece, text_blocks(file, config.encoding, report))
         else:
             yield from _documents(_records(file, kind, config, report), config, report)
@@ -110,8 +118,36 @@ def _records(
     file: File, kind: Format, config: TextConfig, report: Report
 ) -> Iterator[tuple[str, Record]]:
     if kind == "json":
-        return json_records(file, config.encoding, report, config.text_field)
+        records = json_records(file, config.encoding, report, config.text_field)
+        return _unwrapped(records, config) if suffix_of(file) == ".json" else records
     return (csv_records if kind == "csv" else parquet_records)(file, config, report)
+
+
+def _unwrapped(
+    records: Iterator[tuple[str, Record]], config: TextConfig
+) -> Iterator[tuple[str, Record]]:
+    """If the file is one object that holds all the records, those records."""
+    first = [*islice(records, 2)]
+    if len(first) == 1 and (rows := _rows_in(first[0][1], config)):
+        yield from ((f"{first[0][0]}, row {n}", row) for n, row in enumerate(rows, start=1))
+    else:
+        yield from chain(first, records)
+
+
+def _rows_in(whole: Record, config: TextConfig) -> list[Record]:
+    """The rows of `{"data": [ROW, ...]}`, or of a table by columns, as pandas writes it."""
+    if not wanted_fields(whole, config):
+        lists = [rows for rows in whole.values() if isinstance(rows, list) and rows]
+        tables = [rows for rows in lists if all(isinstance(row, dict) for row in rows)]
+        return tables[0] if len(tables) == 1 and wanted_fields(tables[0][0], config) else []
+    columns = [[*c.values()] if isinstance(c, dict) else c for c in whole.values()]
+    if not all(isinstance(c, list) and len(c) == len(columns[0]) for c in columns):
+        return []
+    rows = [dict(zip(whole, cells, strict=True)) for cells in zip(*columns, strict=True)]
+    has_text = any(
+        isinstance(row[name], str) for row in rows for name in wanted_fields(row, config)
+    )
+    return rows if has_text else []
 
 
 def _documents(

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from dragon_exp.config.paths import user_path
 from dragon_exp.config.schema import DataConfig
+from dragon_exp.config.sections import RunConfig
 from dragon_exp.data.reading.report import say
 from dragon_exp.data.reading.sources import CACHE_PARTS, cache_folder
 from dragon_exp.errors import UsageError
@@ -97,7 +98,9 @@ def _entries(folder: Path) -> list[os.DirEntry[str]]:
 
 
 def _is_output(folder: Path) -> bool:
-    """Whether the folder is that of a run, a sweep or a bundle."""
+    """Whether the folder is that of a run, a sweep or a bundle, or the default root of those."""
+    if folder.name == RunConfig().root and (folder / "latest").is_symlink():
+        return True
     for kind, name in {"run": "spec.json", **STATE_FILES}.items():
         with suppress(OSError, ValueError, TypeError):
             if f"{kind}_format" in read_json(folder / name):

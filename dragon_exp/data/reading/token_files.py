@@ -42,6 +42,11 @@ def stored_tokens(
 def refuse_foreign_tokens(
     tokens: NDArray[Any], source: str, config: TextConfig, tokenizer: Tokenizer, advice: str = ""
 ) -> None:
+    if config.vocab_size is not None and tokenizer.definition is None:  # the BPE is not trained yet
+        raise UsageError(
+            f"{source} holds tokens, and data.tokenizer=bpe learns from text. Name the tokenizer "
+            "that wrote them."
+        )
     if len(tokens) and not 0 <= tokens.min() <= tokens.max() < tokenizer.vocab_size:
         raise UsageError(
             f"{source} has the token {tokens.min() if tokens.min() < 0 else tokens.max()}, but "
