@@ -94,8 +94,11 @@ def opened(file: File, report: Report) -> Iterator[tuple[IO[bytes], Callable[[],
                 yield stream, advance
     except errors as error:
         reason = str(getattr(error, "strerror", None) or error).rstrip(".")
-        is_damaged = suffix and not getattr(error, "errno", None)
-        advice = " Get the file again, or correct its suffix." if is_damaged else ""
+        advice = ""
+        if isinstance(error, ConnectionError):
+            advice = " Check the connection, and run the command again."
+        elif suffix and not getattr(error, "errno", None):
+            advice = " Get the file again, or correct its suffix."
         raise UsageError(f"Cannot read {file}: {reason}.{advice}") from None
 
 
