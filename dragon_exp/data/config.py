@@ -96,6 +96,12 @@ class TextConfig(FilesConfig):
     prompt_field: str = result("prompt", "Without `text_field`: the part masked from the loss.")
     completion_field: str = result("completion", "Without `text_field`: the part learned.")
     input_field: str | None = result(None, "Follows the prompt; null is Alpaca's `input`.")
+    chat_template: str | None = result(
+        None,
+        "For [conversations](conversations.md): a Jinja file, a chat model's name or folder, or "
+        "`plain`; null is the tokenizer's.",
+        by_content=True,
+    )
     sources: dict[str, "SourceConfig"] = result(
         {}, "A [mixture](mixtures.md), in place of `path`: a `weight` and reading keys by name."
     )
@@ -114,6 +120,8 @@ class TextConfig(FilesConfig):
         self.cache_dir = absolute(self.cache_dir)
         if self.vocab_size is None:  # or it is `bpe`, even beside a folder of that name
             self.tokenizer = absolute_if_local(self.tokenizer, ["bytes"])
+        if self.chat_template and not is_jinja(self.chat_template):
+            self.chat_template = absolute_if_local(self.chat_template, ["plain"])
         self.dataset = self.dataset and absolute_if_local(self.dataset)
         for name, source in self.sources.items():
             with about_source(name, source):
@@ -172,7 +180,7 @@ class TextConfig(FilesConfig):
         if self.delimiter is not None and not re.fullmatch(r'[^"\r\n]', unescape(self.delimiter)):
             raise UsageError("data.delimiter must be one character, such as ; or | or \\t.")
         newer = ("format", "delimiter", "quoted", "token_dtype", "input_field", "vocab_size")
-        for key in newer if self.reader_version == 1 else ():
+        for key in (*newer, "chat_template") if self.reader_version == 1 else ():
             if self.is_given(key):
                 raise UsageError(f"data.reader_version=1 has no data.{key}. Remove either.")
 
@@ -236,6 +244,10 @@ CHOICES = [TextConfig]
 
 def unescape(text: str) -> str:
     return text.replace("\\n", "\n").replace("\\t", "\t")
+
+
+def is_jinja(text: str) -> bool:
+    return "{%" in text or "{{" in text
 
 
 def check_held_out(val_path: str | None, val_fraction: float, default: float) -> None:

@@ -15,7 +15,7 @@ LEAST_SHARE = 1e-5  # finding a row takes time and memory in proportion to its i
 # The keys of `data` that are the same for all sources. A source may set any other.
 SHARED = (
     *("batch_size", "micro_batch_size", "seq_len", "tokenizer", "vocab_size", "cache_dir"),
-    *("workers", "reader_version", "isolate_documents", "sources"),
+    *("workers", "reader_version", "chat_template", "isolate_documents", "sources"),
 )
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, cast
 
@@ -10,7 +11,8 @@ import torch
 from torch import Tensor
 
 from dragon_exp.config.schema import Config, Stretches
-from dragon_exp.data.config import TextConfig
+from dragon_exp.data.chat.template import compiled
+from dragon_exp.data.config import TextConfig, unescape
 from dragon_exp.data.contracts import IGNORE
 from dragon_exp.data.order import locate
 from dragon_exp.data.reading.choose_tokenizer import choose_tokenizer, needs_new_bpe
@@ -49,13 +51,17 @@ class HeldOutText:
 
     @cached_property
     def validation_bytes(self) -> int:
-        """The length of the targets' text. A marker between documents is not text."""
+        """The length of the targets' text. A marker that ends a document or a turn is not text."""
         targets, tokenizer = self.held_out[1:], self.tokenizer
         counted = targets.tokens if targets.learned is None else targets.tokens[targets.learned]
-        size = tokenizer.count_bytes(counted)
-        marker = self.separator.replace("\\n", "\n").replace("\\t", "\t").strip()
-        if marker and (spelled := tokenizer.count_bytes(np.array(tokenizer.encode(marker)))):
-            size -= spelled * tokenizer.decode(counted.tolist()).count(marker)
+        size, markers = tokenizer.count_bytes(counted), {unescape(self.separator).strip()}
+        if targets.learned is not None:
+            with suppress(UsageError):  # the template may be one that no text here has used
+                markers.add(compiled(tokenizer.chat_template).end_of_turn.strip())
+        text = tokenizer.decode(counted.tolist()) if any(markers) else ""
+        for marker in filter(None, markers):
+            if times := text.count(marker):
+                size -= times * tokenizer.count_bytes(np.array(tokenizer.encode(marker)))
         return size
 
 

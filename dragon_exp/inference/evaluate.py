@@ -31,7 +31,7 @@ from dragon_exp.step.gradients import Sums, add_up
 from dragon_exp.step.objective import Objective, build_task
 
 # The weights depend on these, so `eval` cannot change them.
-_FIXED_DATA_KEYS = ("name", "_target_", "tokenizer", "vocab_size", "image_size")
+_FIXED_DATA_KEYS = ("name", "_target_", "tokenizer", "vocab_size", "chat_template", "image_size")
 
 
 def evaluate(
@@ -135,7 +135,8 @@ def _with_overrides(stored: Config, overrides: Sequence[str]) -> Config:
         if section not in ("data", "task") or not is_open or "=" not in override:
             raise UsageError(
                 f"eval cannot change {key_of(override)}. It takes data.KEY=VALUE, except the "
-                f"tokenizer and the image size, and these keys of task: {', '.join(task_keys)}."
+                "tokenizer, the chat template and the image size, and these keys of task: "
+                f"{', '.join(task_keys)}."
             )
     node = escaped(to_dict(Config(model=config.model, data=config.data, task=config.task)))
     changed = check_config(compose_groups(overrides, Sources(stored=node))[0])

@@ -53,8 +53,7 @@ def _header(stored: StoredModel) -> dict[str, Any]:
     config = to_dict(stored.config)
     # An export gets shared, so it leaves out the run's folder and its logger's account.
     kept = {key: value for key, value in config.items() if key not in ("run", "logger")}
-    facts = {
-        key: getattr(stored, key) for key in ("step", "vocab_size", "tokenizer", "fingerprint")
-    }
+    names = ("step", "vocab_size", "tokenizer", "fingerprint", "chat_template")
+    facts = {key: getattr(stored, key) for key in names}
     version = EXPORT_FORMAT if formats_of(stored.config.model) else 1
     return {"export_format": version, "config": kept, **facts}

@@ -11,7 +11,7 @@ from torch import nn
 from dragon_exp.checkpoint.tensors import read_weights
 from dragon_exp.config.custom import require_trust
 from dragon_exp.config.schema import Config
-from dragon_exp.data.reading.tokenizers import Tokenizer, restore_tokenizer
+from dragon_exp.data.reading.tokenizers import Tokenizer, stored_tokenizer
 from dragon_exp.errors import UsageError
 from dragon_exp.hardware.devices import this_machine
 from dragon_exp.inference.limits import check_generation
@@ -101,5 +101,5 @@ def open_trained(stored: StoredModel, device: str, trust_code: bool) -> Trained:
         model = construct(config.model, stored.vocab_size)
     load_weights(model, read_weights(stored))
     precision = config.trainer.precision if machine.bf16 and target.type == "cuda" else "fp32"
-    tokenizer = restore_tokenizer(stored.tokenizer) if config.data.is_tokenized else None
+    tokenizer = stored_tokenizer(stored) if config.data.is_tokenized else None
     return Trained(model.to(target).eval(), tokenizer, config, stored.step, precision)

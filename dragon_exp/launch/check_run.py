@@ -4,7 +4,7 @@ import importlib.util
 
 from torch import nn
 
-from dragon_exp.checkpoint.tensors import read_weights
+from dragon_exp.checkpoint.vocabulary import added_tokens, starting_weights
 from dragon_exp.config.layout import Layout
 from dragon_exp.config.schema import Config
 from dragon_exp.config.tags import differences, result_keys
@@ -107,7 +107,7 @@ def check_launch(
     if isinstance(dataset, ChecksSources):
         dataset.check_sources()
     if source:
-        check_weights(model, read_weights(source).shapes, source.path)
+        check_weights(model, starting_weights(source, config.model, dataset).shapes, source.path)
         _log_source(config, source, dataset)
     return model
 
@@ -142,7 +142,9 @@ def _log_source(config: Config, source: StoredModel, dataset: Dataset) -> None:
     lines = [
         line for key, line in changed.items() if key.startswith("model.") and key not in unknown
     ]
-    if getattr(getattr(dataset, "tokenizer", None), "definition", None) != source.tokenizer:
+    if added := added_tokens(dataset):
+        lines.append(f"data.chat_template adds {added} special token{'s' * (added > 1)}")
+    elif getattr(getattr(dataset, "tokenizer", None), "definition", None) != source.tokenizer:
         names = (each.data.tokenizer for each in (source.config, config))
         lines.append("data.tokenizer: {!r} -> {!r}".format(*names))
     log.info(f"Starting from the weights of {source.path}")

@@ -26,6 +26,7 @@ from dragon_exp.runs.folder import RunFolder, check_format
 CHECKPOINT_FORMAT = 2  # 2 has averaged weights. A checkpoint without them is still format 1.
 MANIFEST = "checkpoint.json"
 TOKENIZER = "tokenizer.json"
+CHAT_TEMPLATE = "chat_template.jinja"
 CARRIED = "carried-*.safetensors"  # a streamed run's state, which only resuming reads
 SAVED = "Saved"  # starts the line that each checkpoint leaves in the run's log
 _NAME = re.compile(r"step-(\d+)(-unvalidated)?")

@@ -12,7 +12,14 @@ from dragon_exp.config.paths import user_path
 from dragon_exp.config.schema import Config
 from dragon_exp.config.sections import RunConfig
 from dragon_exp.errors import UsageError
-from dragon_exp.runs.checkpoints import MANIFEST, TOKENIZER, Checkpoint, has_saved, newest_intact
+from dragon_exp.runs.checkpoints import (
+    CHAT_TEMPLATE,
+    MANIFEST,
+    TOKENIZER,
+    Checkpoint,
+    has_saved,
+    newest_intact,
+)
 from dragon_exp.runs.folder import RunFolder, check_format
 
 EXPORT_FORMAT = 2  # 2 has packed matrices. A file without any is still format 1.
@@ -28,10 +35,12 @@ class StoredModel:
     vocab_size: int | None
     tokenizer: str | None  # the text of a tokenizer.json, or None for the byte tokenizer
     fingerprint: str | None  # of the data it was trained on
+    chat_template: str | None = None
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "StoredModel":
         manifest, file = checkpoint.manifest, checkpoint.path / TOKENIZER
+        template = checkpoint.path / CHAT_TEMPLATE
         return cls(
             checkpoint.path,
             "checkpoint",
@@ -40,6 +49,7 @@ class StoredModel:
             manifest["vocab_size"],
             file.read_text(encoding="utf-8") if file.exists() else None,
             manifest["fingerprint"],
+            template.read_bytes().decode() if template.exists() else None,
         )
 
 
@@ -104,8 +114,8 @@ def _export(path: Path) -> StoredModel:
             "vocab_size": int() | None as vocab_size,
             "tokenizer": str() | None as tokenizer,
             "fingerprint": fingerprint,
-        }:
+        } if isinstance(template := header.get("chat_template"), str | None):
             return StoredModel(
-                path, "export", parse(config), step, vocab_size, tokenizer, fingerprint
+                path, "export", parse(config), step, vocab_size, tokenizer, fingerprint, template
             )
     raise damaged

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from dragon_exp.checkpoint.vocabulary import added_tokens, resized
 from dragon_exp.config.layout import Machine, resolve_layout
 from dragon_exp.config.schema import Config
 from dragon_exp.data.build import build_dataset
@@ -20,6 +21,8 @@ from dragon_exp.runs.folder import RunFolder
 class DryRun:
     shapes: dict[str, torch.Size]  # of the model's weights
     has_other_data: bool  # its folder holds a run that was trained on different data
+    vocab_size: int = 0
+    added_tokens: int = 0  # of those, by data.chat_template
 
 
 def dry_run(config: Config, machine: Machine, earlier: DryRun | None = None) -> DryRun:
@@ -41,7 +44,11 @@ def dry_run(config: Config, machine: Machine, earlier: DryRun | None = None) -> 
         checkpoint, weights = find_start(config, folder)
         dataset = build_dataset(config, weights)
         model = check_launch(config, layout, dataset, None if checkpoint else weights)
-    if earlier:
-        check_weights(model, earlier.shapes, source)
     shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
-    return DryRun(shapes, stored is not None and has_other_data(folder, dataset))
+    size, added = getattr(dataset, "vocab_size", None) or 0, added_tokens(dataset)
+    if earlier:
+        # The real run inherits the tokens that the earlier stage's template added.
+        is_same = earlier.vocab_size - earlier.added_tokens == size - added
+        inherited = resized(earlier.shapes, shapes, earlier.vocab_size, size)
+        check_weights(model, inherited if is_same else earlier.shapes, source)
+    return DryRun(shapes, stored is not None and has_other_data(folder, dataset), size, added)

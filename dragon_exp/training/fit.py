@@ -15,7 +15,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from torch import nn
 
 from dragon_exp import startup_gc
-from dragon_exp.checkpoint.tensors import read_weights
+from dragon_exp.checkpoint.vocabulary import starting_weights
 from dragon_exp.data.build import build_dataset
 from dragon_exp.data.contracts import Dataset
 from dragon_exp.data.reading.report import repeating
@@ -117,7 +117,7 @@ def attach_new_model(
 ) -> Batches:
     """Build the model, from `source`'s weights if given, and attach it to `strategy`."""
     config, vocab_size = strategy.config, getattr(dataset, "vocab_size", None)
-    stored = read_weights(source, config.model, resuming) if source else None
+    stored = starting_weights(source, config.model, dataset, resuming) if source else None
     with allocating_weights(strategy):
         return attach_model(
             strategy, dataset, *start_model(config.model, vocab_size, config.seed, stored)

@@ -4,6 +4,7 @@ from collections.abc import Generator, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
+from dragon_exp.data.chat.conversations import Conversation
 from dragon_exp.data.config import TextConfig, unescape
 from dragon_exp.data.reading.documents import file_documents, formats_of, split_documents
 from dragon_exp.data.reading.encoding import encode_documents
@@ -13,6 +14,8 @@ from dragon_exp.data.reading.splits import dataset_files
 from dragon_exp.data.reading.token_files import refuse_foreign_tokens, stored_tokens
 from dragon_exp.data.reading.tokenizers import Tokenizer
 from dragon_exp.errors import UsageError
+
+_NO_TEMPLATE = "Conversations in the plain template, as no other is set (data.chat_template)"
 
 
 def file_blocks(
@@ -33,22 +36,24 @@ def file_blocks(
         for file in files:
             yield from stored_tokens(file, config, tokenizer, report)
     else:
-        yield from _encoded(file_documents(files, config, report), config, tokenizer)
+        yield from _encoded(file_documents(files, config, report), config, tokenizer, report)
 
 
 def split_blocks(
     split: str, config: TextConfig, tokenizer: Tokenizer, report: Report
 ) -> Generator[Block, None, None]:
     documents = split_documents(split, config, report, partial(dataset_files, split, config))
-    yield from _encoded(documents, config, tokenizer)
+    yield from _encoded(documents, config, tokenizer, report)
 
 
 def _encoded(
-    documents: Iterator[Document], config: TextConfig, tokenizer: Tokenizer
+    documents: Iterator[Document], config: TextConfig, tokenizer: Tokenizer, report: Report
 ) -> Iterator[Block]:
     def checked(document: Document) -> Document:
         if isinstance(document, Block):
             refuse_foreign_tokens(document.tokens, "The field input_ids", config, tokenizer)
+        elif isinstance(document, Conversation) and tokenizer.chat_template is None:
+            report.count(_NO_TEMPLATE, document.where)
         return document
 
     return encode_documents(map(checked, documents), unescape(config.separator), tokenizer)

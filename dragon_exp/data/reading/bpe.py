@@ -11,6 +11,7 @@ import tokenizers
 from filelock import FileLock
 from numpy.typing import NDArray
 
+from dragon_exp.data.chat.template_files import Found
 from dragon_exp.data.config import TextConfig, unescape
 from dragon_exp.data.reading.corpus import Corpus, caching, open_corpora
 from dragon_exp.data.reading.report import repeating, say
@@ -51,11 +52,16 @@ def train_bpe(texts: Iterable[str], vocab_size: int, special: Sequence[str] = ()
     return HuggingFaceTokenizer(made)
 
 
-def trained_bpe(configs: Sequence[TextConfig], vocab_size: int) -> Tokenizer:
+def trained_bpe(
+    configs: Sequence[TextConfig], vocab_size: int, template: Found | None = None
+) -> Tokenizer:
     """One BPE for the training parts of these corpora. A separator such as <|end|> is one token."""
-    special = sorted({t for each in configs for t in _SPECIAL.findall(unescape(each.separator))})
+    chat_template, markers = template or (None, [])
+    separators = (t for each in configs for t in _SPECIAL.findall(unescape(each.separator)))
+    special = sorted({*separators, *markers})
     with repeating():
-        opened = [open_corpora(each, ByteTokenizer()) for each in configs]
+        as_bytes = ByteTokenizer().with_template(chat_template)
+        opened = [open_corpora(each, as_bytes) for each in configs]
     texts = [corpus for corpus, *_ in opened]
     held = [0 if o[1] is not None else c.val_fraction for c, o in zip(configs, opened, strict=True)]
     recipe = [BPE_FORMAT, MAX_BYTES, vocab_size, special, held, [text.digest for text in texts]]
@@ -64,7 +70,9 @@ def trained_bpe(configs: Sequence[TextConfig], vocab_size: int) -> Tokenizer:
     with caching(cache, file.parent), FileLock(file.with_suffix(".lock")):
         if not (tokenizer := _cached(file)):
             log.info(f"Training a BPE of {vocab_size:,} tokens")
-            tokenizer = _train_without_validation(configs, texts, held, vocab_size, special)
+            tokenizer = _train_without_validation(
+                configs, texts, held, vocab_size, special, chat_template
+            )
             write_json(file, {"sha256": _hash(tokenizer), "tokenizer": tokenizer.definition})
     if tokenizer.vocab_size < vocab_size:
         say(
@@ -93,6 +101,7 @@ def _train_without_validation(
     held: Sequence[float],
     vocab_size: int,
     special: Sequence[str],
+    chat_template: str | None,
 ) -> Tokenizer:
     """Validation is a share of the tokens, so where it starts is known only with the tokenizer.
 
@@ -103,7 +112,7 @@ def _train_without_validation(
     while True:
         parts = [text.tokens[:end] for text, end in zip(texts, ends, strict=True)]
         tokenizer = train_bpe((s for part in parts for s in _sample(part)), vocab_size, special)
-        seen = list(ends)
+        tokenizer, seen = tokenizer.with_template(chat_template), list(ends)
         for index, (config, share) in enumerate(zip(configs, held, strict=True)):
             if share and (allowed := _training_bytes(config, tokenizer)) < ends[index]:
                 ends[index] = int(allowed * _MARGIN)

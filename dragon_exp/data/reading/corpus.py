@@ -215,6 +215,7 @@ def _key(contents: Any, config: TextConfig, tokenizer: Tokenizer) -> str:
         recipe = version1.recipe(config, tokenizer)
     else:
         keys = {key: getattr(config, key) for key in _READING_KEYS}
+        keys["chat_template"] = [tokenizer.chat_template, config.chat_template is None]
         recipe = [READER_VERSION, keys, tokenizer.definition]
     return hashlib.sha256(json.dumps([recipe, contents]).encode()).hexdigest()[:32]
 

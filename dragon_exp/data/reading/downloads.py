@@ -8,8 +8,13 @@ from pathlib import Path
 from dragon_exp.config.compose import key_of
 from dragon_exp.config.paths import user_path
 from dragon_exp.config.schema import Config
-from dragon_exp.data.config import TextConfig
-from dragon_exp.data.reading.choose_tokenizer import choose_tokenizer, needs_new_bpe
+from dragon_exp.data.chat.template_files import SETTINGS
+from dragon_exp.data.config import TextConfig, is_jinja
+from dragon_exp.data.reading.choose_tokenizer import (
+    choose_tokenizer,
+    needs_new_bpe,
+    stored_template,
+)
 from dragon_exp.data.reading.corpus import has_split
 from dragon_exp.data.reading.huggingface import local_folder
 from dragon_exp.data.reading.sources import is_downloaded
@@ -46,6 +51,12 @@ def _downloads(
             yield "data.tokenizer", name
     if not isinstance(data, TextConfig):
         return
+    template = data.chat_template or "plain"
+    is_remote = (
+        template != "plain" and not is_jinja(template) and _is_only_on_hub(template, SETTINGS)
+    )
+    if is_remote and stored_template(data, source()) is None:
+        yield "data.chat_template", template
     for prefix, text in data.texts().items():
         if text.path is None and text.url is not None and not is_downloaded(text):
             yield f"{prefix}.url", text.url

@@ -9,10 +9,13 @@ import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import starmap
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from dragon_exp.data.chat.conversations import Conversation
+from dragon_exp.data.chat.template import compiled
 from dragon_exp.data.reading.fields import Block, Document, Piece
 from dragon_exp.data.reading.tokenizers import Span, Tokenizer, cores
 from dragon_exp.errors import UsageError
@@ -40,15 +43,21 @@ def encode_documents(
 def _joined(
     documents: Iterable[Document], separator: str, tokenizer: Tokenizer
 ) -> Iterator[Chunk | Block]:
-    between, started = Block(np.array(tokenizer.encode_continuation(separator), np.uint32)), False
+    learned = Block(np.array(tokenizer.encode_continuation(separator), np.uint32))
+    masked = Block(learned.tokens, np.zeros(len(learned.tokens), bool))  # after a conversation
+    between: Block | None = None
     for document in documents:
         if isinstance(document, Block):  # it has the separators that its maker wanted
             yield document
             continue
+        after = learned
+        if isinstance(document, Conversation):
+            after = masked
+            document = starmap(Piece, document.pieces(compiled(tokenizer.chat_template)))
         for index, chunk in enumerate(_chunks(document, tokenizer)):
-            if started and index == 0:
+            if between and index == 0:
                 yield between
-            started = True
+            between = after
             yield chunk
 
 

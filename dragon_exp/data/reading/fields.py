@@ -3,11 +3,18 @@
 import math
 import re
 from collections.abc import Collection, Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from dragon_exp.data.chat.conversations import (
+    Conversation,
+    conversation_fields,
+    conversation_of,
+    is_messages,
+)
 from dragon_exp.data.config import TextConfig
 from dragon_exp.data.contracts import IGNORE
 from dragon_exp.data.reading.json_records import Record
@@ -29,7 +36,7 @@ class Block(NamedTuple):
     learned: NDArray[np.bool_] | None = None  # None when every token is
 
 
-Document = Iterable[Piece] | Block  # text, or tokens that another program has made
+Document = Iterable[Piece] | Conversation | Block  # the last has another program's tokens
 
 
 def wanted_fields(names: Collection[str], config: TextConfig) -> list[str]:
@@ -38,6 +45,10 @@ def wanted_fields(names: Collection[str], config: TextConfig) -> list[str]:
     read = [config.text_field, *([*pair, _input_field(names, pair, config)] if pair else [])]
     if config.text_field not in names and not pair and _has_tokens(names, config):
         read = ["input_ids", "labels", "attention_mask"]
+    elif chat := conversation_fields(names, config):
+        read += chat
+    elif pair or config.text_field in names:  # they may hold messages
+        read += ["system", "tools"]
     return [name for name in names if name in read]
 
 
@@ -50,8 +61,17 @@ def document_of(record: Record, where: str, config: TextConfig, report: Report) 
         pair = None
     else:
         pair = _pair(record, config)
-    if pair and (not has_text or record[pair[1]] is not None):
+    if pair and has_text and record[pair[1]] is None:
+        pair = None
+    if fields := _message_fields(record, pair, config):
+        return _conversation(record, fields, where, report)
+    if pair:
         pieces = _prompt_and_completion(record, pair, where, config, report)
+        if pieces and config.chat_template is not None:
+            prompt = pieces[0].text.removesuffix("\n\n" * bool(_input_field(record, pair, config)))
+            turns = [{"role": "user", "content": prompt}]
+            turns.append({"role": "assistant", "content": pieces[1].text})
+            return _conversation(record | {"messages": turns}, ["messages"], where, report)
     elif has_text:
         pieces = [Piece(_text(record, config.text_field, where, report))]
     elif _has_tokens(record, config):
@@ -62,6 +82,23 @@ def document_of(record: Record, where: str, config: TextConfig, report: Report) 
     if not pieces:
         report.count("Records without text, left out", where)
     return pieces
+
+
+def _message_fields(record: Record, pair: tuple[str, str] | None, config: TextConfig) -> list[str]:
+    """The fields that hold the record's conversation, if it is one."""
+    value = record[pair[1]] if pair else record.get(config.text_field)
+    if is_messages(value):
+        return [*pair] if pair else [config.text_field]
+    is_absent = value is None and not _has_tokens(record, config)
+    return conversation_fields(record, config)[:1] if is_absent else []
+
+
+def _conversation(record: Record, fields: list[str], where: str, report: Report) -> Document:
+    clean = partial(without_surrogates, where=where, report=report)
+    conversation = conversation_of(record, fields, where, clean)
+    if not conversation.learned:
+        report.count("Conversations without a turn of the assistant's, left out", where)
+    return conversation if conversation.learned else []
 
 
 def missing_fields(names: list[str], where: str, config: TextConfig) -> str:

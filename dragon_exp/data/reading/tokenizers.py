@@ -2,6 +2,7 @@
 
 import base64
 import codecs
+import copy
 import json
 import os
 import re
@@ -38,6 +39,17 @@ def cores() -> int:
 class Tokenizer(ABC):
     vocab_size: int
     definition: str | None  # what `restore_tokenizer` takes
+    chat_template: str | None = None  # as Jinja
+    added: int = 0  # the tokens that `with_template` has added to the vocabulary
+
+    def with_template(self, template: str | None, special: Sequence[str] = ()) -> "Tokenizer":
+        """A tokenizer that has this chat template, and the special tokens that it writes."""
+        changed = self._with_special(special)
+        changed.chat_template, changed.added = template, changed.vocab_size - self.vocab_size
+        return changed
+
+    def _with_special(self, tokens: Sequence[str]) -> "Tokenizer":
+        return copy.copy(self)  # bytes spell them out
 
     @overload
     def encode(self, texts: str) -> list[int]: ...  # type: ignore[overload-overlap]
@@ -137,6 +149,14 @@ class HuggingFaceTokenizer(Tokenizer):
         if getattr(inner.model, "dropout", None):  # it would give other tokens each time
             inner.model.dropout = None
 
+    def _with_special(self, tokens: Sequence[str]) -> Tokenizer:
+        known = {each.content for each in self._inner.get_added_tokens_decoder().values()}
+        if not (missing := [token for token in tokens if token not in known]):
+            return copy.copy(self)
+        inner = tokenizers.Tokenizer.from_str(str(self.definition))
+        inner.add_special_tokens(missing)
+        return HuggingFaceTokenizer(inner)
+
     def _encode_one(self, text: str) -> list[int]:
         # Unlike a batch, this does not wait for the library's threads.
         return list(self._inner.encode(text, add_special_tokens=False).ids)
@@ -163,14 +183,18 @@ class HuggingFaceTokenizer(Tokenizer):
 class SentencePieceTokenizer(Tokenizer):
     """As with a Hugging Face tokenizer, the text of a special token such as </s> is that token."""
 
-    def __init__(self, model: bytes) -> None:
+    def __init__(self, model: bytes, added: Sequence[str] = ()) -> None:
         from sentencepiece import SentencePieceProcessor
 
         self._inner: Any = SentencePieceProcessor(model_proto=model)
-        self.vocab_size: int = self._inner.vocab_size()
-        self.definition = json.dumps({_SENTENCEPIECE: base64.b64encode(model).decode()})
-        pieces = self._inner.id_to_piece([*range(self.vocab_size)])
+        self._model, self._added = model, added
+        self.definition = json.dumps(
+            {_SENTENCEPIECE: base64.b64encode(model).decode()} | ({"added": added} if added else {})
+        )
+        pieces = self._inner.id_to_piece([*range(self._inner.vocab_size())])
+        self.vocab_size: int = len(pieces) + len(added)
         self._special = {piece: i for i, piece in enumerate(pieces) if self._inner.is_control(i)}
+        self._special |= {token: i for i, token in enumerate(added, start=len(pieces))}
         longest_first = map(re.escape, sorted(self._special, key=len, reverse=True))
         self._split = re.compile(f"({'|'.join(longest_first) or '(?!)'})").split
         self._bytes = [
@@ -178,7 +202,12 @@ class SentencePieceTokenizer(Tokenizer):
             if self._inner.is_byte(i)
             else piece.replace("▁", " ").encode()
             for i, piece in enumerate(pieces)
-        ]
+        ] + [token.encode() for token in added]
+
+    def _with_special(self, tokens: Sequence[str]) -> Tokenizer:
+        inner = self._inner
+        missing = [t for t in tokens if t not in self._special and inner.id_to_piece(inner[t]) != t]
+        return SentencePieceTokenizer(self._model, [*self._added, *missing])
 
     def _encode(self, texts: Sequence[str]) -> list[NDArray[Any]]:
         return [
@@ -216,7 +245,8 @@ class SentencePieceTokenizer(Tokenizer):
             nonlocal started
             data = b"".join(self._bytes[token] for token in tokens)
             if len(tokens) and not started:  # the model may have put a space before the text
-                started, first = True, self._inner.decode([int(tokens[0])])
+                started, token = True, int(tokens[0])
+                first = "" if token in self._special.values() else self._inner.decode([token])
                 data = data if first.startswith(" ") else data.removeprefix(b" ")
             return utf8.decode(data)
 
@@ -277,7 +307,10 @@ def _from_file(file: Path) -> Tokenizer:
 
 def _from_definition(definition: str) -> Tokenizer:
     if definition.startswith(f'{{"{_SENTENCEPIECE}"'):
-        return SentencePieceTokenizer(base64.b64decode(json.loads(definition)[_SENTENCEPIECE]))
+        parts = json.loads(definition)
+        return SentencePieceTokenizer(
+            base64.b64decode(parts[_SENTENCEPIECE]), parts.get("added", ())
+        )
     return HuggingFaceTokenizer(tokenizers.Tokenizer.from_str(definition))
 
 
@@ -291,8 +324,14 @@ def restore_tokenizer(definition: str | None) -> Tokenizer:
         raise UsageError(f"The tokenizer stored with these weights is damaged: {error}.") from None
 
 
+def stored_tokenizer(source: StoredModel) -> Tokenizer:
+    tokenizer = restore_tokenizer(source.tokenizer)
+    tokenizer.chat_template = source.chat_template
+    return tokenizer
+
+
 def tokenizer_for(name: str, source: StoredModel | None) -> Tokenizer:
     """The tokenizer stored with `source` if it has this name, or else a newly loaded one."""
     if source and source.config.data.tokenizer == name:
-        return restore_tokenizer(source.tokenizer)
+        return stored_tokenizer(source)
     return load_tokenizer(name)

@@ -176,6 +176,8 @@ class Checkpoints(StepCallback):
             tokenizer = getattr(self.module.batches.dataset, "tokenizer", None)
             if tokenizer and tokenizer.definition:
                 (staged / checkpoints.TOKENIZER).write_text(tokenizer.definition, encoding="utf-8")
+            if template := getattr(tokenizer, "chat_template", None):
+                (staged / checkpoints.CHAT_TEMPLATE).write_bytes(template.encode())
             if self.module.folder.metrics_file.exists():  # a checkpoint must not outlive its rows
                 sync(self.module.folder.metrics_file)
             checkpoints.commit(path, manifest)
