@@ -47,8 +47,15 @@ def end_epoch_now(trainer: Trainer) -> None:
 
 def end_epochs_only_if(trainer: Trainer, has_ended: Callable[[], bool]) -> None:
     """Lightning would also call `on_train_epoch_end` for an epoch that is only interrupted."""
-    end = trainer.fit_loop.on_advance_end
-    trainer.fit_loop.on_advance_end = lambda: end() if has_ended() else None  # type: ignore[method-assign]
+    loop, end = trainer.fit_loop, trainer.fit_loop.on_advance_end
+
+    def on_advance_end() -> None:
+        if has_ended():
+            end()
+        # Lightning does this only after a batch, and a resumed epoch may have none left.
+        loop.epoch_loop.on_iteration_done()
+
+    loop.on_advance_end = on_advance_end  # type: ignore[method-assign]
 
 
 def validate_now(trainer: Trainer) -> None:
