@@ -10,12 +10,13 @@ import torch
 import torch.nn.functional as F
 
 import dragon_exp
-from dragon_exp import UsageError
+from dragon_exp import RunError, UsageError
 from dragon_exp.cli import main
 from dragon_exp.data.build import build_dataset
 from dragon_exp.data.reading.downloads import refuse_downloads
 from dragon_exp.launch.check_config import check_config
 from dragon_exp.plan import sources as planned
+from tests.own_code import fault
 from tests.support import assert_identical, assert_same_result
 
 STREAM = ["task=lm_stream", "task.stretch=4", "model.decay=alibi"]
@@ -105,6 +106,22 @@ def test_each_source_has_its_own_validation_loss(shared_lab, folder, mixture, co
     assert {key: report[key] for key in validated} == pytest.approx(validated, rel=1e-5)
     other = command("eval", run.path, "--data", folder / "other.txt")
     assert other["val/loss"] == pytest.approx(last["val/upper/loss"], rel=1e-5)
+
+
+def test_an_anneal_with_its_own_bpe_gives_one_curve_on_single_and_fsdp_across_a_kill(lab, mixture):
+    keys = [*mixture, "data.tokenizer=bpe", "data.vocab_size=280", "checkpoint.every=3"]
+    reference = lab.reference(*keys)
+    keys += ["parallel=fsdp", f"data.cache_dir={lab.folder / 'cache'}"]  # so it trains a BPE too
+    with pytest.raises(RunError, match="SIGKILL"):
+        lab.train(*keys, *fault("SIGKILL", 8, rank=1))
+    shutil.rmtree(lab.folder / "cache")
+    run = lab.train(*keys)
+    assert "Continuing from step" in (run.path / "train.log").read_text()
+    assert not (lab.folder / "cache" / "bpe").exists()  # it came from the checkpoint
+    assert len(run.tensors()["embed.weight"]) == 280
+    assert_same_result(run, reference)
+    for key in ("val/digits/loss", "val/lower/loss", "val/upper/loss"):
+        assert run.series(key) == pytest.approx(reference.series(key), rel=1e-4)
 
 
 @pytest.mark.parametrize(
