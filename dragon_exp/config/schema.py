@@ -77,6 +77,13 @@ class DataConfig(Node):
         "layout and `memory.budget_mb` allow.",
         least=1,
     )
+    workers: int | None = execution(
+        None,
+        "Processes on each rank that read batches ahead; null is a DataModule's own number, and "
+        "otherwise 0.",
+        least=0,
+        most=256,
+    )
 
     config_group = "data"
     blank_implementation = ""  # for `plan`: the same shapes, without reading the data
@@ -122,6 +129,7 @@ class TaskConfig(Node):
     config_group = "task"
     predicts_text = False  # it scores each next token, so samples and callbacks=neurons apply
     carries_state = False
+    calls_hooks = False  # those of a LightningModule, and a DataModule's transfer hooks
     default_model = "dragon_tiny"  # its default preset, which run.init_from's model replaces
     eval_keys = cast(tuple[str, ...], ())  # the keys that `eval` may override
     callbacks = cast(tuple[str, ...], ())  # dotted paths of the callbacks that it always uses

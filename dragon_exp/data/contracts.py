@@ -62,3 +62,20 @@ class Cached(Protocol):
 class ChecksSources(Protocol):
     def check_sources(self) -> None:
         """Before a launch, refuse files that would fail only once training reads them."""
+
+
+@runtime_checkable
+class ReadsInTwoParts(Protocol):
+    """A dataset whose batches need the rank's device, which a worker process cannot use."""
+
+    def start_batch(self, step: int | None, rows: range) -> Any:
+        """The part that a worker does. A `step` of None asks for validation rows."""
+
+    def finish_batch(self, started: Any) -> Any:
+        """The rest, in the training process."""
+
+
+@runtime_checkable
+class EndsWithRun(Protocol):
+    def end_run(self, error: BaseException | None) -> None:
+        """Called on each rank when training has ended, stopped or failed."""

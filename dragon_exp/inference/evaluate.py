@@ -19,6 +19,7 @@ from dragon_exp.data.reading.corpus import open_corpus
 from dragon_exp.data.reading.downloads import refuse_downloads
 from dragon_exp.data.reading.splits import data_files
 from dragon_exp.data.text import HeldOutText, require_targets
+from dragon_exp.data.workers import worker_count
 from dragon_exp.errors import UsageError
 from dragon_exp.hardware.devices import to_device
 from dragon_exp.inference.trained import Trained, open_trained
@@ -52,7 +53,8 @@ def evaluate(
     target = next(trained.model.parameters()).device
     task = build_task(config, dataset)
     objective = Objective(trained.model, task, target, trained.precision, False)
-    batches = Batches(dataset, config.seed, config.data.batch_size, rows_at_once(config))
+    sizes = config.data.batch_size, rows_at_once(config)
+    batches = Batches(dataset, config.seed, *sizes, workers=worker_count(config.data, dataset))
     parts = []
     with torch.no_grad():
         for item in batches.validation():

@@ -3,7 +3,7 @@
 import logging
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from typing import cast
 
@@ -17,8 +17,11 @@ from torch import nn
 from dragon_exp import startup_gc
 from dragon_exp.checkpoint.vocabulary import starting_weights
 from dragon_exp.data.build import build_dataset
-from dragon_exp.data.contracts import Dataset
+from dragon_exp.data.contracts import Dataset, EndsWithRun
+from dragon_exp.data.custom import prepare_node
+from dragon_exp.data.datamodule import already_prepared
 from dragon_exp.data.reading.report import repeating
+from dragon_exp.data.workers import worker_count
 from dragon_exp.errors import RunError, UsageError
 from dragon_exp.hardware.heap import keep_freed_memory
 from dragon_exp.lightning_internals import leave_signals_alone, pass_only_the_batch
@@ -48,10 +51,12 @@ def fit(job: Job, ranks: Ranks, signals: Signals) -> None:
     """Train until the run ends or stops. Only rank 0 writes the folder and has a logger."""
     startup_gc.started()
     config, is_rank_zero = job.config, ranks.rank == 0
-    with _reporting(job, is_rank_zero) as logger, torch.enable_grad():
+    with _reporting(job, is_rank_zero) as logger, torch.enable_grad(), ExitStack() as stack:
         if job.layout.accelerator == "cpu":
             keep_freed_memory()
         dataset = _build_same_dataset(job, ranks)
+        if isinstance(dataset, EndsWithRun):
+            stack.push(lambda _, error, __: dataset.end_run(error))
         custom = custom_callbacks(config)
         captures = uses_program(config, job.layout, custom)
         attach = partial(attach_new_model, dataset, job.weights, resuming=bool(job.checkpoint))
@@ -62,7 +67,8 @@ def fit(job: Job, ranks: Ranks, signals: Signals) -> None:
             writers = filter(None, [metrics, LogSteps(logger) if logger else None])
             builtin = step_callbacks(module, is_rank_zero, job.checkpoint, *writers)
             callbacks = [*custom, *builtin, LoopControl(builtin, signals, job.deadline)]
-            _build_trainer(module, strategy, callbacks, logger).fit(module)
+            with closing(module.reader):
+                _build_trainer(module, strategy, callbacks, logger).fit(module)
             assert module.stop is not None
             held, (status, reason) = ranks.gather(strategy.held_bytes()), module.stop
             if metrics:
@@ -90,13 +96,16 @@ def _reporting(job: Job, is_rank_zero: bool) -> Iterator[RunLogger | None]:
 
 def _build_same_dataset(job: Job, ranks: Ranks) -> Dataset:
     """Build the dataset. All ranks fail together if one lacks rank 0's folder or data."""
+    if ranks.rank and ranks.local_rank == 0:
+        prepare_node(job.config)
+    ranks.wait_for_all()
     problem = None
     needed = [job.folder.config_file, *([job.checkpoint.path] if job.checkpoint else [])]
     if missing := next((path for path in needed if not wait_for_file(path)), None):
         problem = f"does not find {missing}. Put run.dir on a disk that all nodes share."
     else:
         try:
-            with repeating():  # the launch has opened it once already
+            with repeating(), already_prepared(ranks.world > 1):  # the launch has opened it once
                 dataset = build_dataset(job.config, job.weights)
             if dataset.fingerprint != job.fingerprint:
                 problem = (
@@ -137,7 +146,8 @@ def attach_model(
     strategy.prepare(objective, groups, values)
     keyed = isinstance(model, Keyed) and getattr(config.model, "dropout", True) != 0
     sizes = (config.data.batch_size, layout.micro_batch_size)
-    return Batches(dataset, config.seed, *sizes, strategy.data_rank, layout.data, keyed)
+    workers = worker_count(config.data, dataset)
+    return Batches(dataset, config.seed, *sizes, strategy.data_rank, layout.data, keyed, workers)
 
 
 class RunTrainer(Trainer):

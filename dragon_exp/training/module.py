@@ -20,7 +20,14 @@ from dragon_exp.runs.job import Job
 from dragon_exp.runs.media import Media
 from dragon_exp.runs.rows import Row
 from dragon_exp.seeds import derive_seed, seed_generators
-from dragon_exp.step.batches import Batches, Loader, ValidationBatch, passes_of, validation_metrics
+from dragon_exp.step.batches import (
+    Batches,
+    Loader,
+    StepReader,
+    ValidationBatch,
+    passes_of,
+    validation_metrics,
+)
 from dragon_exp.step.capture import StepProgram, has_hook
 from dragon_exp.step.contracts import Preparing
 from dragon_exp.step.gradients import MicroBatch, StepResult, Sums, add_up, means
@@ -59,6 +66,7 @@ class Experiment(LightningModule):
         self.automatic_optimization = False
         self.config, self.folder, self.captures = job.config, job.folder, captures
         self.objective, self.groups, self.batches = strategy.objective, strategy.groups, batches
+        self.reader = StepReader(batches, job.config.trainer.max_steps)
         self.clock = StepClock(self.objective.device)
         self.epochs = Epochs.of_run(job.config, batches.dataset)
         self.rates = Rates(job.config, strategy.optimizer)
@@ -138,7 +146,7 @@ class Experiment(LightningModule):
         """The current epoch. On resume, Lightning counts the batches that are left out as read."""
         epoch = self.epochs.steps(self.trainer.current_epoch)
         steps = range(self.step, min(epoch.stop, self.config.trainer.max_steps))
-        return Loader(lambda: map(self.batches.training, steps), len(epoch))
+        return Loader(lambda: map(self.reader.read, steps), len(epoch))
 
     def val_dataloader(self) -> Loader:
         def until_stopped() -> Iterator[ValidationBatch]:

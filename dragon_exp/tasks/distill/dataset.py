@@ -96,14 +96,25 @@ class ImageDataset:
         self._pixels = lru_cache(2**28 // (3 * data.image_size**2))(self._crop_pixels)
 
     def batch(self, step: int, rows: range) -> dict[str, Tensor]:
-        draws = (step * self.data.batch_size + row for row in rows)
-        indices = [locate(self.seed, self.training_rows, draw)[1] for draw in draws]
-        return self.examples(self.crops(indices, held_out=False))
+        return self.finish_batch(self.start_batch(step, rows))
 
     def validation_batch(self, rows: range) -> dict[str, Tensor]:
-        """The batch also has `mean`, the baselines' prediction, in the shape of `features`."""
-        batch = self.examples(self.crops(rows, held_out=True))
-        return batch | {"mean": self.mean.repeat(len(rows), 1, 1)}
+        return self.finish_batch(self.start_batch(None, rows))
+
+    def start_batch(self, step: int | None, rows: range) -> tuple[list[Crop], Tensor]:
+        if step is None:
+            crops = self.crops(rows, held_out=True)
+        else:
+            draws = (step * self.data.batch_size + row for row in rows)
+            indices = [locate(self.seed, self.training_rows, draw)[1] for draw in draws]
+            crops = self.crops(indices, held_out=False)
+        return crops, self.pixels(crops)
+
+    def finish_batch(self, started: tuple[list[Crop], Tensor]) -> dict[str, Tensor]:
+        """Validation rows also get `mean`, the baselines' prediction, shaped like `features`."""
+        crops, pixels = started
+        batch = {"pixels": pixels, "features": self.features(crops, pixels)}
+        return batch | {"mean": self.mean.repeat(len(crops), 1, 1)} if crops[0].held_out else batch
 
     def crops(self, rows: Sequence[int], held_out: bool) -> list[Crop]:
         """Consecutive rows cycle through the images."""
@@ -111,13 +122,18 @@ class ImageDataset:
         return [Crop(images[row % len(images)], row // len(images), held_out) for row in rows]
 
     def examples(self, crops: Sequence[Crop]) -> dict[str, Tensor]:
+        pixels = self.pixels(crops)
+        return {"pixels": pixels, "features": self.features(crops, pixels)}
+
+    def pixels(self, crops: Sequence[Crop]) -> Tensor:
         stacked = torch.from_numpy(np.stack([self._pixels(crop) for crop in crops]))
-        pixels = stacked.permute(0, 3, 1, 2).contiguous() / 255
+        return stacked.permute(0, 3, 1, 2).contiguous() / 255
+
+    def features(self, crops: Sequence[Crop], pixels: Tensor) -> Tensor:
         if self.cache is None:
-            return {"pixels": pixels, "features": self.teacher(pixels)}
+            return cast(Tensor, self.teacher(pixels))
         names = [crop.name for crop in crops]
-        features = self.cache.get(names, lambda missing: self.teacher(pixels[missing]))
-        return {"pixels": pixels, "features": features}
+        return self.cache.get(names, lambda missing: self.teacher(pixels[missing]))
 
     @cached_property
     def mean(self) -> Tensor:
@@ -195,10 +211,11 @@ class BlankImages(ImageDataset):
     def mean(self) -> Tensor:
         return torch.empty(1 + _patches_across(self.data, self.teacher) ** 2, self.teacher.width)
 
-    def examples(self, crops: Sequence[Crop]) -> dict[str, Tensor]:
-        side = self.data.image_size
-        shapes = {"pixels": (3, side, side), "features": self.mean.shape}
-        return {name: torch.empty(len(crops), *shape) for name, shape in shapes.items()}
+    def pixels(self, crops: Sequence[Crop]) -> Tensor:
+        return torch.empty(len(crops), 3, self.data.image_size, self.data.image_size)
+
+    def features(self, crops: Sequence[Crop], pixels: Tensor) -> Tensor:
+        return torch.empty(len(crops), *self.mean.shape)
 
 
 def resolve_student_sizes(config: Config) -> None:
