@@ -4,7 +4,7 @@ import csv
 import re
 from collections.abc import Iterator
 from itertools import zip_longest
-from typing import Any
+from typing import Any, NamedTuple
 
 from dragon_exp.data.config import TextConfig, unescape
 from dragon_exp.data.reading.fields import missing_fields, wanted_fields
@@ -16,12 +16,19 @@ from dragon_exp.errors import UsageError
 _DELIMITERS = ",\t;|"
 
 
+class _Header(NamedTuple):
+    line: int
+    names: list[str]
+    delimiter: str
+    is_spaced: bool  # a space follows each delimiter, so in the rows that space is not text
+
+
 def csv_records(file: File, config: TextConfig, report: Report) -> Iterator[tuple[str, Record]]:
     """Each row and its location. The first row names the columns."""
     lines = _lines(file, config, report)
     if not (header := _header(file, lines, config)):
         return
-    number, delimiter, names = header
+    number, names = header.line, header.names
     if not (wanted := wanted_fields(names, config)):
         problem = missing_fields(names, f"{file}, line {number}", config)
         raise UsageError(
@@ -30,14 +37,14 @@ def csv_records(file: File, config: TextConfig, report: Report) -> Iterator[tupl
         )
     if twice := [name for name in wanted if names.count(name) > 1]:
         raise UsageError(f"{file}, line {number} names the column {twice[0]!r} twice. Rename one.")
-    for first, written, cells in _rows(file, lines, number, delimiter, config):
+    for first, written, cells in _rows(file, lines, header, config):
         where = f"{file}, line {first}"
         if len(names) == 1 and len(cells) > 1:  # with one column, a comma separates nothing
             cells = [written]
         if any(cells[len(names) :]):
             raise UsageError(
                 f"{where} has {len(cells)} cells, and the header {len(names)}. Put double quotes "
-                f"around a cell that holds {delimiter!r}."
+                f"around a cell that holds {header.delimiter!r}."
             )
         if any(cell.strip() for cell in cells):
             yield where, {n: cell or None for n, cell in zip_longest(names, cells[: len(names)])}
@@ -46,13 +53,11 @@ def csv_records(file: File, config: TextConfig, report: Report) -> Iterator[tupl
 def has_fields(file: File, config: TextConfig) -> bool:
     """Whether the header names the columns that `config` reads."""
     header = _header(file, _lines(file, config, Report()), config)
-    return bool(header and wanted_fields(header[2], config))
+    return bool(header and wanted_fields(header.names, config))
 
 
-def _header(
-    file: File, lines: Iterator[str], config: TextConfig
-) -> tuple[int, str, list[str]] | None:
-    """The header's line number, the delimiter and the columns' names. None for an empty file."""
+def _header(file: File, lines: Iterator[str], config: TextConfig) -> _Header | None:
+    """The first line that is not blank. None for an empty file."""
     csv.field_size_limit(MAX_RECORD)
     delimiters = "\t" * (suffix_of(file) == ".tsv") + _DELIMITERS
     for number, line in enumerate(lines, start=1):
@@ -60,19 +65,25 @@ def _header(
             delimiters = hint[1]
         elif line.strip(f"\ufeff\n {_DELIMITERS}"):
             given = unescape(config.delimiter or "")
-            headers = [(number, each, _names(line, each)) for each in given or delimiters]
+            headers = [_parsed(line, number, each, config) for each in given or delimiters]
             # The delimiter is the one that makes columns of the fields to read.
-            return max(headers, key=lambda h: (bool(wanted_fields(h[2], config)), len(h[2])))
+            return max(headers, key=lambda h: (bool(wanted_fields(h.names, config)), len(h.names)))
     return None
 
 
-def _names(line: str, delimiter: str) -> list[str]:
+def _parsed(line: str, number: int, delimiter: str, config: TextConfig) -> _Header:
     [cells] = csv.reader([line.lstrip("\ufeff")], delimiter=delimiter, skipinitialspace=True)
-    return [cell.strip() for cell in cells]
+    names = [cell.strip() for cell in cells]
+    if not wanted_fields(names, config) and wanted_fields(
+        lower := [*map(str.lower, names)], config
+    ):
+        names = lower
+    is_spaced = line.count(f"{delimiter} ") == line.count(delimiter) > 0
+    return _Header(number, names, delimiter, is_spaced)
 
 
 def _rows(
-    file: File, lines: Iterator[str], header_line: int, delimiter: str, config: TextConfig
+    file: File, lines: Iterator[str], header: _Header, config: TextConfig
 ) -> Iterator[tuple[int, str, list[str]]]:
     """Each row's first line number, its text and its cells."""
     written: list[str] = []
@@ -83,9 +94,10 @@ def _rows(
             yield line
 
     quoting: Any = csv.QUOTE_MINIMAL if config.quoted else csv.QUOTE_NONE
-    number = header_line + 1
+    dialect: Any = {"delimiter": header.delimiter, "skipinitialspace": header.is_spaced}
+    number = header.line + 1
     try:
-        for cells in csv.reader(recorded(), delimiter=delimiter, quoting=quoting, strict=True):
+        for cells in csv.reader(recorded(), quoting=quoting, strict=True, **dialect):
             yield number, "".join(written).removesuffix("\n"), cells
             number += len(written)
             written.clear()

@@ -15,11 +15,13 @@ from sentencepiece import SentencePieceProcessor
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
 
 import dragon_exp
+from benchmarks import tokenizing
 from dragon_exp import UsageError
 from dragon_exp.data.reading import bpe, encoding, report
 from dragon_exp.data.reading.fields import Piece
 from dragon_exp.data.reading.tokenizers import load_tokenizer, restore_tokenizer
 from tests.data.reading.samples import (
+    DOCUMENTS,
     END,
     LINES,
     PAIRS,
@@ -148,3 +150,9 @@ def test_progress_is_a_bar_on_a_terminal_and_lines_elsewhere(monkeypatch, said):
         ids(put("story.txt", STORY), cache_dir=f"cache {is_terminal}")
         assert said.count("Tokenizing: 100%, 1,605 tokens") == 1
         assert ("1,605 tokens" in screen.getvalue()) == is_terminal
+
+
+def test_the_benchmark_gives_both_sides_the_same_work():
+    file, tokenizer = Path(put("a.jsonl", DOCUMENTS)), put("bpe.json", byte_level().to_str())
+    ours, theirs = (row.split("|")[2] for row in tokenizing.rows(file, tokenizer))
+    assert ours == theirs == f" {sum(len(byte_level().encode(t)) for t in LINES[:40])} tokens "
