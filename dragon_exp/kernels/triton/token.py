@@ -47,8 +47,6 @@ def attend(
     weights = _load_encoder(encoder, head, neurons, columns, n, D)
     v = tl.load(v_in + row * D + columns, columns < D, other=0.0).to(tl.float32)
     cos, sin = cos_sin(tl.load(rotation + neurons // 2 * 2, neurons < n, other=0))
-    if q_before is not None:
-        last_q = tl.load(q_before + units, neurons < n, other=0.0).to(tl.float32)
     if gate is not None:
         rho *= tl.exp(tl.load(gate + row * tl.num_programs(1) + head))
     x = _fire(v, weights)
@@ -57,7 +55,8 @@ def attend(
     q = x * cos + tl.where(neurons % 2 == 0, -partner, partner) * sin
     tl.store(parts + part * D + columns, tl.sum(q[:, None] * rho, 0), columns < D)
     key = q
-    if q_before is not None:
+    if q_before is not None:  # loaded this late, the last q spills fewer registers
+        last_q = tl.load(q_before + units, neurons < n, other=0.0).to(tl.float32)
         key = tl.where(head >= plain, last_q, q)
         tl.debug_barrier()  # in place, every warp must have read the old q
         tl.store(q_after + units, q, neurons < n)
