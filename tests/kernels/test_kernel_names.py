@@ -8,15 +8,17 @@ import pytest
 from dragon_exp.kernels.triton import steps
 from dragon_exp.kernels.triton.tiles import TOKEN
 
-NAMES = set(re.findall(r'"(\w+\.\w+)"', inspect.getsource(steps)))
+KERNELS = set(re.findall(r'"(\w+\.\w+)"', inspect.getsource(steps))) - {"access.tiled"}
 
 
 def test_every_kernel_name_resolves():
     triton = pytest.importorskip("triton")
     assert callable(steps._load("access.tiled"))
-    for name in NAMES - {"access.tiled"}:
+    for name in KERNELS:
         assert isinstance(steps._load(name), triton.KernelInterface), name
 
 
 def test_each_one_token_kernel_has_tile_sizes():
-    assert set(TOKEN) == {name for name in NAMES if name.startswith("token.")} - {"token.add_parts"}
+    assert set(TOKEN) == {name for name in KERNELS if name.startswith("token.")} - {
+        "token.add_parts"
+    }
