@@ -12,6 +12,7 @@ from dragon_exp.config.schema import (
     ModelConfig,
     Node,
     OptimizerConfig,
+    ScheduleConfig,
     TaskConfig,
 )
 from dragon_exp.errors import UsageError
@@ -51,6 +52,11 @@ class CustomOptimizer(Custom, OptimizerConfig):
 
 
 @dataclass
+class CustomSchedule(Custom, ScheduleConfig):
+    warmup_steps: int = result(0, "Steps of linear warm-up.", least=0)
+
+
+@dataclass
 class CustomCallback(Custom, CallbackConfig):
     """Without torch, only a class's name can tell that it is one of Lightning's kinds."""
 
@@ -63,13 +69,14 @@ class CustomCallback(Custom, CallbackConfig):
         return self._target_.endswith(("EarlyStopping", "WeightAveraging"))
 
 
-CHOICES = [CustomModel, CustomData, CustomTask, CustomOptimizer, CustomCallback]
+CHOICES = [CustomModel, CustomData, CustomTask, CustomOptimizer, CustomSchedule, CustomCallback]
 
 
 def custom_nodes(config: Config) -> Iterator[tuple[str, Custom]]:
     """Each node that names a user's class, with its key."""
     nodes = vars(config) | {f"callbacks.{name}": node for name, node in config.callbacks.items()}
     nodes |= {f"task.{name}": node for name, node in vars(config.task).items()}  # such as rewards
+    nodes |= {f"groups.{name}.schedule": group.schedule for name, group in config.groups.items()}
     return ((key, node) for key, node in nodes.items() if isinstance(node, Custom))
 
 

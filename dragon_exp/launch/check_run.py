@@ -13,7 +13,7 @@ from dragon_exp.errors import UsageError
 from dragon_exp.launch.starting_weights import find_start
 from dragon_exp.models.build import check_weights, meta_model
 from dragon_exp.models.dragon import bdh
-from dragon_exp.optim.build import build_optimizer, muon_matrices
+from dragon_exp.optim.build import build_optimizer, check_settings, muon_matrices
 from dragon_exp.optim.groups import Groups
 from dragon_exp.runs.checkpoints import Checkpoint, has_saved, list_checkpoints
 from dragon_exp.runs.console import log
@@ -122,6 +122,7 @@ def check_training(config: Config, layout: Layout, dataset: Dataset) -> nn.Modul
     groups.check_trainable(config.trainer.max_steps)
     matrices = muon_matrices(config.optimizer, model)
     build_optimizer(config, dict(model.named_parameters()), groups, matrices)
+    check_settings(config)
     task = build_task(config, dataset)
     if isinstance(task, ChecksModel):
         task.check_model(model, layout)

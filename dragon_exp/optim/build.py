@@ -97,11 +97,19 @@ def settings_at(config: Config, name: str | None, step: int) -> tuple[float, flo
     """A group's learning rate and weight decay for the update that follows `step`."""
     node, group = config.optimizer, GroupConfig() if name is None else config.groups[name]
     assert config.schedule.total_steps is not None
-    lr = node.lr * group.lr_scale * schedules.lr_factor(group.schedule or config.schedule, step)
+    factor = schedules.lr_factor(group.schedule or config.schedule, step, node.lr)
+    lr = node.lr * group.lr_scale * factor
     decay = schedules.weight_decay(node, config.schedule.total_steps, step)
     if group.weight_decay is not None:  # it ramps in proportion, so a decay of 0 stays 0
         decay = group.weight_decay * (decay / node.weight_decay if node.weight_decay else 1)
     return lr, decay
+
+
+def check_settings(config: Config) -> None:
+    """A user's schedule may fail at its first step, or run out before the last."""
+    for name in (None, *config.groups):
+        for step in (0, config.trainer.max_steps - 1):
+            settings_at(config, name, step)
 
 
 def apply_settings(optimizer: torch.optim.Optimizer, config: Config, step: int) -> None:

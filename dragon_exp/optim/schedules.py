@@ -2,12 +2,16 @@
 
 import math
 
+from dragon_exp.config.custom import CustomSchedule
 from dragon_exp.config.schema import OptimizerConfig, ScheduleConfig
 from dragon_exp.optim import config
+from dragon_exp.optim.custom_schedule import custom_factor
 
 
-def lr_factor(schedule: ScheduleConfig, step: int) -> float:
-    """The fraction of the peak learning rate for the update after `step` completed ones."""
+def lr_factor(schedule: ScheduleConfig, step: int, peak: float = 1.0) -> float:
+    """The fraction of the `peak` learning rate for the update after `step` completed ones."""
+    if isinstance(schedule, CustomSchedule):
+        return custom_factor(schedule, step, peak)
     assert schedule.total_steps is not None
     s, total, warmup = step + 1, schedule.total_steps, schedule.warmup_steps
     if warmup is None:

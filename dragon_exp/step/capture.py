@@ -46,7 +46,8 @@ def uses_program(config: Config, layout: Layout, callbacks: Sequence[Callback]) 
     if config.trainer.capture != "auto":
         return config.trainer.capture
     # Users' code may branch on values or change shapes, which only they can know.
-    own_code = any(not key.startswith(("callbacks.", "logger")) for key, _ in custom_nodes(config))
+    outside_step = ("callbacks.", "logger", "schedule", "groups.")
+    own_code = any(not key.startswith(outside_step) for key, _ in custom_nodes(config))
     return layout.accelerator == "cuda" and not obstacle and not own_code
 
 
