@@ -7,6 +7,7 @@ import shlex
 import shutil
 
 import pytest
+from lightning.pytorch import Trainer
 
 import dragon_exp
 from dragon_exp.cli import main
@@ -111,6 +112,8 @@ def test_the_keys_choices_and_names_that_the_manual_quotes_exist():
             first, _, rest = key.partition(".")
             if key in groups and value.islower():
                 exists = value in groups[key] or key == "model"  # the examples add models
+            elif first == "trainer" and hasattr(Trainer, rest):
+                exists = True
             elif first == "dragon_exp":
                 exists = rest in dragon_exp.__all__
             else:

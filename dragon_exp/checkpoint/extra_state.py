@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
@@ -20,6 +22,8 @@ def pack(value: Any, tensors: dict[str, Tensor], strategy: Strategy) -> Any:
         key = str(len(tensors))
         tensors[key] = host_copy(value)
         return {"tensor": key}
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
+        return {"numpy": pack(torch.from_numpy(np.array(value)), tensors, strategy)}
     if isinstance(value, Mapping):
         return {"dict": [pack(list(pair), tensors, strategy) for pair in value.items()]}
     if isinstance(value, list | tuple):
@@ -29,7 +33,7 @@ def pack(value: Any, tensors: dict[str, Tensor], strategy: Strategy) -> Any:
         return value
     raise RunError(
         f"A state_dict holds a {type(value).__name__}. A checkpoint takes only tensors, numbers, "
-        "text, lists and dicts."
+        "NumPy arrays, text, lists and dicts."
     )
 
 
@@ -39,6 +43,8 @@ def unpack(value: Any, tensors: Mapping[str, Tensor], strategy: Strategy) -> Any
             return strategy.part(name, tensors[key])
         case {"tensor": key}:
             return tensors[key]
+        case {"numpy": tensor}:
+            return unpack(tensor, tensors, strategy).numpy()[()]  # a scalar, if it has no axis
         case {"dict": pairs}:
             return dict(unpack(pairs, tensors, strategy))
         case {"tuple": items}:

@@ -252,6 +252,8 @@ def _in_hydra_syntax(override: str) -> str:
     if not equals:
         raise UsageError(f"{override} is not an override. Write KEY=VALUE; see --help.")
     key = key.lstrip("+")
+    if key == "logger" and re.fullmatch(r"\[.*,.*\]", value):  # Hydra would keep the last
+        raise UsageError(f"{override} names several loggers, and a run has one. Choose one.")
     if key in group_choices():
         if re.fullmatch(r"[\w.+-]*|\[[\w.+, -]*\]", value):  # `null` and `1` are names too
             value = re.sub(r"[\w.+-]+", r"'\g<0>'", value)

@@ -3,6 +3,8 @@
 import inspect
 import logging
 import traceback
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import hydra.utils
@@ -40,6 +42,11 @@ def _advice(error: BaseException) -> str:
 
 def instantiate(node: Custom, key: str, *args: Any, **offered: Any) -> Any:
     """Call the target with the node's keys, and each of `offered` that it has a parameter for."""
+    return bind(node, key, *args, **offered)()
+
+
+def bind(node: Custom, key: str, *args: Any, **offered: Any) -> Callable[[], Any]:
+    """Check the arguments of `instantiate`'s call, and return that call without making it."""
     offered["name"] = None if node.name == Custom.name else node.name
     target, nested = load_target(node, key)
     try:
@@ -48,4 +55,4 @@ def instantiate(node: Custom, key: str, *args: Any, **offered: Any) -> Any:
         call = signature.bind(*args, **wanted | nested)
     except TypeError as error:
         raise UsageError(f"The keys of {key} do not fit {node._target_}: {error}.") from None
-    return target(*call.args, **call.kwargs)
+    return partial(target, *call.args, **call.kwargs)

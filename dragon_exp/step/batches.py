@@ -17,7 +17,7 @@ from dragon_exp.step.gradients import OWN_COUNT, MicroBatch, Sums, means
 class ValidationBatch(NamedTuple):
     batch: MicroBatch
     first_row: int
-    counts: bool  # false for a dummy row
+    rows: int  # 0 for a dummy row
     part: str = ""  # its name, if the validation set has parts
 
     def by_part(self, sums: Sums) -> Sums:
@@ -72,7 +72,7 @@ class Batches:
         requests = (Request(None, rows or range(1), name) for name, rows in shares)
         with closing(read_batches(self.dataset, requests, self.workers)) as read:
             for name, rows in shares:
-                yield ValidationBatch(MicroBatch(next(read)), rows.start, bool(rows), name)
+                yield ValidationBatch(MicroBatch(next(read)), rows.start, len(rows), name)
 
 
 class StepReader:

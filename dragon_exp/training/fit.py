@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
-from typing import cast
+from typing import Any, cast
 
 import torch
 from lightning.pytorch import Callback, Trainer
@@ -158,6 +158,14 @@ class RunTrainer(Trainer):
         return cast(Strategy, self.strategy).config.trainer.max_steps
 
     estimated_stepping_batches = max_steps
+
+    def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        if (parallel := cast(Strategy, self.strategy).config.parallel).shards_weights:
+            raise RunError(
+                f"A callback calls trainer.save_checkpoint, which under parallel={parallel.name} "
+                "would save only rank 0's part of the model. Use the checkpoint.* keys."
+            )
+        super().save_checkpoint(*args, **kwargs)
 
 
 def _build_trainer(

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
+from torch import nn
+from torch.distributed.tensor import DTensor
 
 from dragon_exp.errors import RunError
 
@@ -25,6 +27,13 @@ def reduced(reduce_fx: str | Callable[..., Any], values: list[Weighted]) -> Weig
     return sum(value * rows for value, rows in counted) / total, total
 
 
+def loggable(name: str, value: Any) -> Any:
+    if isinstance(value, nn.Module):
+        raise RunError(f"A callback logs {name} as a metric object. Log its compute() instead.")
+    # What is computed from FSDP's weights or gradients, such as a norm, is this rank's share.
+    return value.full_tensor() if isinstance(value, DTensor) else value
+
+
 class MetricLog:
     def __init__(self) -> None:
         self.row: dict[str, Any] = {}  # this step's metrics
@@ -41,7 +50,7 @@ class MetricLog:
             if name in self.on_bar:
                 trainer.progress_bar_metrics[name] = float(value)
             if name not in self.unwritten:
-                self.row[name] = value
+                self.row[name], trainer.logged_metrics[name] = value, for_callbacks[name]
 
     def record_reduced(self, trainer: Trainer, values: dict[str, Weighted]) -> None:
         """Record `over_epoch` or `over_validation`, and empty it."""

@@ -35,7 +35,7 @@ from dragon_exp.step.stepper import Stepper
 from dragon_exp.training.clock import StepClock
 from dragon_exp.training.epochs import Epochs
 from dragon_exp.training.joined_batch import JoinedBatch
-from dragon_exp.training.metric_log import MetricLog, reduced
+from dragon_exp.training.metric_log import MetricLog, loggable, reduced
 from dragon_exp.training.rates import Rates
 
 STATE_PREFIX = "objective.model."  # of the model's entries in the module's state dict
@@ -104,9 +104,32 @@ class Experiment(LightningModule):
         else:
             super().__setattr__(name, value)
 
+    def __getattr__(self, name: str) -> Any:
+        """Callbacks expect the model's own attributes, as in `module.backbone`."""
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            objective = vars(self).get("_modules", {}).get("objective")
+            if name.startswith("_") or objective is None or not hasattr(objective.model, name):
+                raise
+            return getattr(objective.model, name)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """For callbacks: the model's output, in eval mode and without gradients."""
+        if (parallel := self.config.parallel).is_pipeline:
+            raise RunError(
+                f"A callback calls the module, but no rank of parallel={parallel.name} has the "
+                "whole model. Use parallel=fsdp or ddp."
+            )
+        return self.strategy.run_model(lambda model: model(*args, **kwargs))
+
     @property
     def model(self) -> nn.Module:
         return self.objective.model
+
+    @property
+    def hparams(self) -> Any:
+        return getattr(self.model, "hparams", super().hparams)
 
     @property
     def row(self) -> dict[str, Any]:
@@ -261,7 +284,7 @@ class Experiment(LightningModule):
         self._validation_rounds += 1
         if self.has_read_validation:
             self.strategy.release()  # so that callbacks find the parameters that are trained
-        if sums is not None and item.counts:
+        if sums is not None and item.rows:
             sums = item.by_part(sums)
             self._validation = [add_up([*self._validation, sums], self.objective.device)]
         return None if sums is None else sums.loss / sums.size
@@ -310,11 +333,10 @@ class Experiment(LightningModule):
         **_: Any,
     ) -> None:
         """Lightning's `log`, into this step's row. Without `sync_dist`, that has rank 0's value."""
-        hook, metrics = running_hook(self), self.metric_log
+        hook, metrics, value = running_hook(self), self.metric_log, loggable(name, value)
         validates, rows = hook in _VALIDATION_BATCH_HOOKS, float(batch_size or 1)
         if validates:
-            left = self.batches.dataset.validation_rows - self._item.first_row
-            rows = (batch_size or min(left, self.batches.micro_batch_size)) * self._item.counts
+            rows = self._item.rows and (batch_size or self._item.rows)
         if validates or hook in (*_TRAIN_BATCH_HOOKS, "training_step"):
             on_step = not validates if on_step is None else on_step
             on_epoch = validates if on_epoch is None else on_epoch

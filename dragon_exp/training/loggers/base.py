@@ -1,7 +1,7 @@
 """What a run asks of a logger, and the callback that hands it each step."""
 
 import time
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -18,14 +18,15 @@ from dragon_exp.training.callbacks.metrics_file import plain_row
 _LONGEST_WAIT_SECONDS = 0.2
 
 
-class RunLogger(Logger):
-    """A Lightning logger on rank 0 that gets each step once, however often the run is resumed."""
+class RunLogger(ABC):
+    """A logger on rank 0 that gets each step once, however often the run is resumed."""
 
     current_step: Callable[[], int]
 
     @property
     def for_callbacks(self) -> Logger:
         """What callbacks find as `trainer.logger`, once this is open."""
+        assert isinstance(self, Logger)
         return self
 
     @abstractmethod
@@ -41,7 +42,7 @@ class RunLogger(Logger):
         media: Mapping[str, Media] | None = None,
     ) -> None: ...
 
-    def flush(self) -> None:
+    def flush(self) -> None:  # noqa: B027
         """Send any steps that `log_step` has buffered. Called when the host has time to spare."""
 
     @abstractmethod

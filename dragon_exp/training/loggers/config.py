@@ -1,9 +1,11 @@
 """The keys of each logger."""
 
 import os
+import re
 from dataclasses import dataclass
 from typing import Literal
 
+from dragon_exp.config.custom import Custom
 from dragon_exp.config.fields import execution
 from dragon_exp.config.schema import Config, LoggerConfig
 from dragon_exp.errors import UsageError
@@ -86,4 +88,22 @@ class NoLoggerConfig(LoggerConfig):
     name: str = "none"
 
 
-CHOICES = [WandbConfig, TensorBoardConfig, NoLoggerConfig]
+@dataclass
+class CustomLoggerConfig(Custom, LoggerConfig):
+    implementation = "dragon_exp.training.loggers.custom.CustomLogger"
+
+    def check(self, config: Config) -> None:
+        if self.arguments.get("log_model"):
+            raise UsageError(
+                "logger.log_model uploads the files of Lightning's ModelCheckpoint, and a run has "
+                "none. Remove it, and upload the file that `export` writes."
+            )
+        for key, value in self.arguments.items():
+            if isinstance(value, str) and re.match(r"[\w+]+://[^/:@]*:[^/]+@", value):
+                raise UsageError(
+                    f"logger.{key} has a password, which would be stored with the run. Give it in "
+                    "the environment, as in MLFLOW_TRACKING_URI."
+                )
+
+
+CHOICES = [WandbConfig, TensorBoardConfig, NoLoggerConfig, CustomLoggerConfig]

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
-from lightning.pytorch.loggers.logger import DummyLogger
+from lightning.pytorch.loggers.logger import DummyLogger, Logger
 
 from dragon_exp.config.schema import Config
 from dragon_exp.runs.console import log
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 _LOGGED_THROUGH = "logged_through"
 
 
-class WandbLogger(RunLogger):
+class WandbLogger(Logger, RunLogger):
     """For rank 0. Each launch of a run continues one W&B run, and logs each step once.
 
     A step's values wait until the next step is under way, since callbacks may still add to them.

@@ -1,0 +1,3 @@
+# Any Lightning logger: logger._target_=lightning.pytorch.loggers.CSVLogger
+defaults:
+  - base_custom
