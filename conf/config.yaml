@@ -4,9 +4,9 @@ defaults:
   - _self_
   - model: dragon_tiny
   - data: text
+  - schedule: cosine
   - optimizer: adamw
   - task: lm
-  - schedule: cosine
   - freeze: none
   - parallel: single
   - memory: default

@@ -1,11 +1,22 @@
 """Every use of Lightning's private API. tests/test_lightning_internals.py fails when one moves."""
 
 from collections.abc import Callable
+from typing import Any
 
+import torch
 from lightning.fabric.utilities.distributed import _sync_ddp_if_available
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import WeightAveraging
+from lightning.pytorch.core.optimizer import (
+    _configure_optimizers,
+    _configure_schedulers_automatic_opt,
+)
+from lightning.pytorch.utilities.types import LRSchedulerConfig
+from lightning_utilities import apply_to_collection
+from torch import nn
+from torch.optim import Optimizer
 from torch.optim.swa_utils import AveragedModel
+from torchmetrics import Metric
 
 sync_tensor = _sync_ddp_if_available
 
@@ -74,3 +85,36 @@ def average_of(callback: WeightAveraging) -> AveragedModel:
     """The model that the callback has built in its `setup`."""
     assert callback._average_model is not None
     return callback._average_model
+
+
+def read_optimizers(configured: Any) -> tuple[list[Optimizer], list[LRSchedulerConfig]]:
+    """The optimizers and schedulers in whatever `configure_optimizers` has returned."""
+    optimizers, schedulers, monitor = _configure_optimizers(configured)
+    return optimizers, _configure_schedulers_automatic_opt(schedulers, monitor)
+
+
+def set_device(model: nn.Module, device: torch.device) -> None:
+    """Set `self.device` in each LightningModule, without moving its weights."""
+    for module in model.modules():
+        if "_device" in vars(module) and not isinstance(module, Metric):
+            vars(module)["_device"] = device
+
+
+def batch_value(metric: Metric) -> Any:
+    """What the metric's last call returned. Lightning logs that for a step."""
+    return metric._forward_cache
+
+
+def metric_state(metric: Metric) -> dict[str, Any]:
+    """A copy of what the metric has accumulated on this rank."""
+    return _copied({**metric.metric_state, "_update_count": metric.update_count}, metric.device)
+
+
+def load_metric_state(metric: Metric, state: dict[str, Any]) -> None:
+    for name, value in _copied(state, metric.device).items():
+        setattr(metric, name, value)
+    metric._computed = None
+
+
+def _copied(state: dict[str, Any], device: torch.device) -> Any:
+    return apply_to_collection(state, torch.Tensor, lambda x: x.detach().to(device, copy=True))

@@ -1,7 +1,15 @@
+import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import WeightAveraging
+from torchmetrics import MeanMetric
 
-from dragon_exp.lightning_internals import resume_at
+from dragon_exp.lightning_internals import (
+    batch_value,
+    load_metric_state,
+    metric_state,
+    resume_at,
+    set_device,
+)
 
 
 def test_the_private_names_are_still_there():
@@ -31,3 +39,13 @@ def test_the_counters_can_be_set():
     assert (loop.total_batch_idx, loop.batch_idx) == (6, 0)
     loop.update_restart_stage()
     assert loop.restarted_mid_epoch
+
+
+def test_a_modules_device_and_a_metrics_state_can_be_set():
+    set_device(module := LightningModule(), torch.device("meta"))
+    assert module.device.type == "meta"
+    seen, other = MeanMetric(), MeanMetric()
+    seen(3.0)
+    seen(5.0)
+    load_metric_state(other, metric_state(seen))
+    assert (batch_value(seen), other.compute(), other.update_count) == (5, 4, 2)

@@ -21,6 +21,7 @@ MODULES = [
     "dragon_exp.tasks.stream.config",
     "dragon_exp.tasks.gdpo.config",
     "dragon_exp.tasks.distill.config",
+    "dragon_exp.tasks.module.config",
     "dragon_exp.config.custom",
 ]
 

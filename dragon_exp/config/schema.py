@@ -130,6 +130,8 @@ class TaskConfig(Node):
     predicts_text = False  # it scores each next token, so samples and callbacks=neurons apply
     carries_state = False
     calls_hooks = False  # those of a LightningModule, and a DataModule's transfer hooks
+    adopts_model = ""  # the dotted path of a function that `adopt_model` calls
+    experiment = "dragon_exp.training.module.Experiment"  # the run's LightningModule
     default_model = "dragon_tiny"  # its default preset, which run.init_from's model replaces
     eval_keys = cast(tuple[str, ...], ())  # the keys that `eval` may override
     callbacks = cast(tuple[str, ...], ())  # dotted paths of the callbacks that it always uses
@@ -159,6 +161,7 @@ class OptimizerConfig(Node):
     )
 
     config_group = "optimizer"
+    adopts_model = ""  # as for a task. `implementation` then gets the model in place of `Shards`
     is_elementwise = False  # it gives the same result on flat slices of the weights, as in ZeRO
     takes_split_matrices = True  # it gives the same result under tensor parallelism
     state_copies = 0  # the fewest tensors of state that it keeps for each weight

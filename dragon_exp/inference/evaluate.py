@@ -12,7 +12,7 @@ from dragon_exp.config.compose import Sources, compose_groups, escaped, key_of
 from dragon_exp.config.custom import custom_nodes, require_trust
 from dragon_exp.config.memory import is_autotuned
 from dragon_exp.config.parse import to_dict
-from dragon_exp.config.schema import Config
+from dragon_exp.config.schema import Config, OptimizerConfig
 from dragon_exp.data.build import build_dataset
 from dragon_exp.data.config import TextConfig
 from dragon_exp.data.reading.corpus import open_corpus
@@ -28,8 +28,9 @@ from dragon_exp.runs.console import log
 from dragon_exp.runs.stored import StoredModel
 from dragon_exp.seeds import derive_seed, seed_generators
 from dragon_exp.step.batches import Batches, validation_metrics
+from dragon_exp.step.contracts import Evaluating
 from dragon_exp.step.gradients import Sums, add_up
-from dragon_exp.step.objective import Objective, build_task
+from dragon_exp.step.objective import Objective, adopt_model, build_task
 
 # The weights depend on these, so `eval` cannot change them.
 _FIXED_DATA_KEYS = ("name", "_target_", "tokenizer", "vocab_size", "chat_template", "image_size")
@@ -51,18 +52,22 @@ def evaluate(
     dataset = open_data(stored, trained, path, data_keys, trust_code, overrides)
     config = trained.config
     target = next(trained.model.parameters()).device
+    without_optimizer = dataclasses.replace(config, optimizer=OptimizerConfig())
+    adopt_model(without_optimizer, trained.model, dataset, target)
     task = build_task(config, dataset)
     objective = Objective(trained.model, task, target, trained.precision, False)
     sizes = config.data.batch_size, rows_at_once(config)
     batches = Batches(dataset, config.seed, *sizes, workers=worker_count(config.data, dataset))
-    parts = []
+    parts, items, logged = [], batches.validation(), dict[str, float]()
+    if isinstance(task, Evaluating):
+        items = task.evaluate(trained.model, items, logged)
     with torch.no_grad():
-        for item in batches.validation():
+        for item in items:
             seed_generators(derive_seed("validation", item.first_row))
             parts.append(item.by_part(Sums(*objective(to_device(item.batch.data, target)))))
     loss, size, sums = add_up(parts, target)
     totals = {name: float(total) for name, total in sums.items()}
-    means = validation_metrics(float(loss), float(size), totals, dataset)
+    means = validation_metrics(float(loss), float(size), totals, dataset) | logged
     return {"path": str(stored.path), "step": stored.step, "targets": int(size), **means}
 
 

@@ -2,6 +2,7 @@
 
 import importlib.util
 
+import torch
 from torch import nn
 
 from dragon_exp.checkpoint.vocabulary import added_tokens, starting_weights
@@ -9,6 +10,7 @@ from dragon_exp.config.layout import Layout
 from dragon_exp.config.schema import Config
 from dragon_exp.config.tags import differences, result_keys
 from dragon_exp.data.contracts import ChecksSources, Dataset
+from dragon_exp.data.datamodule import overrides
 from dragon_exp.errors import UsageError
 from dragon_exp.launch.starting_weights import find_start
 from dragon_exp.models.build import check_weights, meta_model
@@ -20,7 +22,7 @@ from dragon_exp.runs.console import log
 from dragon_exp.runs.folder import RunFolder
 from dragon_exp.runs.stored import StoredModel
 from dragon_exp.step.contracts import ChecksModel
-from dragon_exp.step.objective import build_task
+from dragon_exp.step.objective import adopt_model, build_task
 from dragon_exp.training.callbacks.build import chosen_callbacks
 from dragon_exp.training.callbacks.custom import custom_callbacks
 from dragon_exp.training.loggers.base import build_logger
@@ -118,11 +120,13 @@ def check_training(config: Config, layout: Layout, dataset: Dataset) -> nn.Modul
     Returns the model, on the meta device where that is possible.
     """
     model = meta_model(config.model, getattr(dataset, "vocab_size", None))
+    adopt_model(config, model, dataset, torch.device("cpu"))
+    _warn_of_uncalled_methods(config, model)
     groups = Groups(config.groups, model)
     groups.check_trainable(config.trainer.max_steps)
     matrices = muon_matrices(config.optimizer, model)
-    build_optimizer(config, dict(model.named_parameters()), groups, matrices)
-    check_settings(config)
+    optimizer = build_optimizer(config, dict(model.named_parameters()), groups, matrices)
+    check_settings(config, optimizer)
     task = build_task(config, dataset)
     if isinstance(task, ChecksModel):
         task.check_model(model, layout)
@@ -134,6 +138,16 @@ def check_training(config: Config, layout: Layout, dataset: Dataset) -> nn.Modul
         raise UsageError("memory.lean is for Dragon's neurons. Use memory.recompute_every=1.")
     build_logger(config, RunFolder.of(config.run))
     return model
+
+
+def _warn_of_uncalled_methods(config: Config, model: nn.Module) -> None:
+    for group, method in (("task", "training_step"), ("optimizer", "configure_optimizers")):
+        node = getattr(config, group)
+        if overrides(model, method) and not node.adopts_model:
+            log.warning(
+                f"{type(model).__name__} has {method}, which {group}={node.name} does not call. "
+                f"To use it, give {group}=module."
+            )
 
 
 def _log_source(config: Config, source: StoredModel, dataset: Dataset) -> None:

@@ -1,7 +1,8 @@
 """The optimizer that a config names, and its settings at a step."""
 
+from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
 import torch
 from torch import nn
@@ -59,7 +60,8 @@ def build_optimizer(
         if label := "/".join(filter(None, [owner, "muon" * is_muon])):
             group["name"] = label
     listed = list(found.values()) or [{"group": None, "params": []}]  # a stage may be all frozen
-    return cast(Optimizer, config.optimizer.load()(config, listed, shards))
+    context = groups.model if config.optimizer.adopts_model else shards
+    return cast(Optimizer, config.optimizer.load()(config, listed, context))
 
 
 def build_sgd(config: Config, groups: list[Any], shards: Shards | None) -> Optimizer:
@@ -93,25 +95,68 @@ def build_custom(config: Config, groups: list[Any], shards: Shards | None) -> Op
     return made
 
 
-def settings_at(config: Config, name: str | None, step: int) -> tuple[float, float]:
+class OwnSchedule(Protocol):
+    """Schedulers that come with an optimizer, as its attribute `own_schedule`.
+
+    They set the `base` of each parameter group, which takes the place of the optimizer's keys.
+    """
+
+    configs: list[Any]  # Lightning's record of each scheduler
+    observed: dict[int, dict[str, float]]  # their whole state
+
+    def advance_to(self, step: int) -> None:
+        """Set the bases of the update that follows `step`. Steps only go forward."""
+
+    def monitors(self, step: int) -> bool:
+        """Whether they read a metric at this step, which ends an epoch."""
+
+    def observe(self, step: int, metrics: Mapping[str, Any]) -> None: ...
+
+
+Base = tuple[float, float] | None  # a learning rate and a weight decay
+
+
+def own_schedule(optimizer: Optimizer) -> OwnSchedule | None:
+    return getattr(optimizer, "own_schedule", None)
+
+
+def _base(group: Mapping[str, Any]) -> Base:
+    base = group.get("base")
+    return base and (float(base["lr"]), float(base.get("weight_decay", 0)))
+
+
+def current_bases(optimizer: Optimizer) -> Mapping[str | None, Base]:
+    """For reports: the first base in each of the run's groups, or else the first of all."""
+    found = {group["group"]: _base(group) for group in reversed(optimizer.param_groups)}
+    first = _base(optimizer.param_groups[0])
+    return defaultdict(lambda: first, found)
+
+
+def settings_at(
+    config: Config, name: str | None, step: int, base: Base = None
+) -> tuple[float, float]:
     """A group's learning rate and weight decay for the update that follows `step`."""
     node, group = config.optimizer, GroupConfig() if name is None else config.groups[name]
     assert config.schedule.total_steps is not None
-    factor = schedules.lr_factor(group.schedule or config.schedule, step, node.lr)
-    lr = node.lr * group.lr_scale * factor
-    decay = schedules.weight_decay(node, config.schedule.total_steps, step)
+    peak, decay = base or (node.lr, schedules.weight_decay(node, config.schedule.total_steps, step))
+    factor = schedules.lr_factor(group.schedule or config.schedule, step, node.lr or 1.0)
+    lr = peak * group.lr_scale * factor
     if group.weight_decay is not None:  # it ramps in proportion, so a decay of 0 stays 0
         decay = group.weight_decay * (decay / node.weight_decay if node.weight_decay else 1)
     return lr, decay
 
 
-def check_settings(config: Config) -> None:
+def check_settings(config: Config, optimizer: Optimizer) -> None:
     """A user's schedule may fail at its first step, or run out before the last."""
-    for name in (None, *config.groups):
-        for step in (0, config.trainer.max_steps - 1):
-            settings_at(config, name, step)
+    for step in (0, config.trainer.max_steps - 1):
+        apply_settings(optimizer, config, step)
+        for name in (None, *config.groups):  # those without parameters are logged too
+            settings_at(config, name, step, current_bases(optimizer)[name])
 
 
 def apply_settings(optimizer: torch.optim.Optimizer, config: Config, step: int) -> None:
+    if own := own_schedule(optimizer):
+        own.advance_to(step)
     for group in optimizer.param_groups:
-        group["lr"], group["weight_decay"] = settings_at(config, group["group"], step)
+        settings = settings_at(config, group["group"], step, _base(group))
+        group["lr"], group["weight_decay"] = settings

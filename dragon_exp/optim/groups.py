@@ -28,7 +28,7 @@ class Groups:
     """A model's trainable parameters, each in the last group that matches it, or in none."""
 
     def __init__(self, configs: Mapping[str, GroupConfig], model: nn.Module) -> None:
-        self.configs = configs
+        self.configs, self.model = configs, model
         # Parameters that the model itself froze stay out of training.
         self.sizes = {name: p.numel() for name, p in model.named_parameters() if p.requires_grad}
         self.owners: dict[str, str | None] = dict.fromkeys(self.sizes)

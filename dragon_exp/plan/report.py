@@ -17,7 +17,7 @@ from dragon_exp.launch.resolve_config import fill_auto_keys, resolve_layout_and_
 from dragon_exp.launch.spec import state_layout
 from dragon_exp.models.contracts import Staged, Stateful
 from dragon_exp.models.dragon.lowbit.spec import describe_lowbit
-from dragon_exp.optim.build import settings_at
+from dragon_exp.optim.build import apply_settings, build_optimizer, current_bases, settings_at
 from dragon_exp.optim.groups import Groups
 from dragon_exp.parallel.pipeline.base import cut_stages
 from dragon_exp.parallel.pipeline.timeline import bubble, timeline
@@ -200,11 +200,17 @@ def _schedule(config: Config, groups: Groups) -> list[Report]:
     for schedule in filter(None, (config.schedule, *(group.schedule for group in own))):
         steps.add((schedule.warmup_steps or 1) - 1)
     rated = [name for name, g in config.groups.items() if g.lr_scale != 1 or g.schedule]
+    optimizer = build_optimizer(config, dict(groups.model.named_parameters()), groups, [])
+
+    def settings(name: str | None, step: int) -> tuple[float, float]:
+        apply_settings(optimizer, config, step)  # it may have schedulers of its own
+        return settings_at(config, name, step, current_bases(optimizer)[name])
+
     return [
         {
             "step": step,
-            **dict(zip(("lr", "weight_decay"), settings_at(config, None, step), strict=True)),
-            "group_lr": {name: settings_at(config, name, step)[0] for name in rated},
+            **dict(zip(("lr", "weight_decay"), settings(None, step), strict=True)),
+            "group_lr": {name: settings(name, step)[0] for name in rated},
             "frozen": groups.frozen_groups(step),
             "trainable_parameters": sum(groups.sizes[name] for name in groups.trainable(step)),
         }

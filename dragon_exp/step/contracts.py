@@ -1,6 +1,6 @@
 """The protocols that a task implements."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Protocol, TypeVar, runtime_checkable
 
 from torch import Tensor, nn
@@ -85,3 +85,13 @@ class ChecksModel(Protocol):
 
     def check_model(self, model: nn.Module, layout: Layout) -> None:
         """Raise `UsageError` before the launch, if the task cannot train this model."""
+
+
+@runtime_checkable
+class Evaluating(Protocol):
+    """A built-in task with work to do around the validation batches of `eval`."""
+
+    def evaluate(
+        self, model: nn.Module, items: Iterable[T], metrics: dict[str, float]
+    ) -> Iterator[T]:
+        """Pass each of `items` on, to be run. After the last, add to `metrics`."""

@@ -1,5 +1,6 @@
 """A model and a task as one module, which is what a layout wraps."""
 
+import pkgutil
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -18,6 +19,12 @@ from dragon_exp.step.recompute import run_stages
 def build_task(config: Config, dataset: Dataset) -> Task:
     """Build the config's task. The checks before a launch do too, so it must be quick."""
     return cast(Task, config.task.load()(config, dataset))
+
+
+def adopt_model(config: Config, model: nn.Module, dataset: Dataset, device: torch.device) -> None:
+    """Let a task or an optimizer that runs the model's own methods check and prepare the model."""
+    if path := config.task.adopts_model or config.optimizer.adopts_model:
+        pkgutil.resolve_name(path)(config, model, dataset, device)
 
 
 class ModelCall:

@@ -1,6 +1,7 @@
 """What each rank does: config → data, module, strategy, callbacks → `Trainer.fit`."""
 
 import logging
+import pkgutil
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -37,7 +38,7 @@ from dragon_exp.runs.stored import StoredModel
 from dragon_exp.signals import Signals
 from dragon_exp.step.batches import Batches
 from dragon_exp.step.capture import uses_program
-from dragon_exp.step.objective import Objective, build_task
+from dragon_exp.step.objective import Objective, adopt_model, build_task
 from dragon_exp.training.autotune import allocating_weights, within_memory
 from dragon_exp.training.callbacks.build import step_callbacks
 from dragon_exp.training.callbacks.custom import custom_callbacks
@@ -62,7 +63,9 @@ def fit(job: Job, ranks: Ranks, signals: Signals) -> None:
         attach = partial(attach_new_model, dataset, job.weights, resuming=bool(job.checkpoint))
         with within_memory(job, ranks, attach, captures) as layout:
             strategy = build_strategy(config, layout, ranks)
-            module = Experiment(job, strategy, attach(strategy), captures, custom)
+            batches, kind = attach(strategy), pkgutil.resolve_name(config.task.experiment)
+            custom = kind.add_callbacks(strategy, custom)
+            module: Experiment = kind(job, strategy, batches, captures, custom)
             metrics = MetricsFile(job.folder) if is_rank_zero else None
             writers = filter(None, [metrics, LogSteps(logger) if logger else None])
             builtin = step_callbacks(module, is_rank_zero, job.checkpoint, *writers)
@@ -140,8 +143,11 @@ def attach_model(
     config, layout = strategy.config, strategy.layout
     if isinstance(model, Tunable):
         model.prepare_for_run(config.memory.lean, strategy.root_device)
-    groups, task = Groups(config.groups, model.train()), build_task(config, dataset)
     device = strategy.root_device
+    if not config.task.calls_hooks:  # as in Lightning, a module keeps the modes that it has set
+        model.train()
+    adopt_model(config, model, dataset, device)
+    groups, task = Groups(config.groups, model), build_task(config, dataset)
     objective = Objective(model, task, device, layout.precision, config.trainer.compile)
     strategy.prepare(objective, groups, values)
     keyed = isinstance(model, Keyed) and getattr(config.model, "dropout", True) != 0

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from dragon_exp.errors import RunError
 from dragon_exp.hardware.devices import to_device
 from dragon_exp.lightning_internals import running_hook, set_global_step
-from dragon_exp.optim.build import settings_at
+from dragon_exp.optim.build import OwnSchedule, own_schedule
 from dragon_exp.parallel.base import Strategy
 from dragon_exp.runs.console import log
 from dragon_exp.runs.job import Job
@@ -97,6 +97,11 @@ class Experiment(LightningModule):
         self._joined: JoinedBatch | None = None
         self._restored_metrics: dict[str, float] = {}
 
+    @staticmethod
+    def add_callbacks(strategy: Strategy, custom: Sequence[Callback]) -> list[Callback]:
+        """Users' callbacks, with those that must be treated like them."""
+        return list(custom)
+
     def __setattr__(self, name: str, value: Any) -> None:
         # Lightning stores each hook's name on the module. nn.Module's checks would slow that down.
         if value is None or isinstance(value, str):
@@ -140,6 +145,15 @@ class Experiment(LightningModule):
     def strategy(self) -> Strategy:
         """Not an attribute, so that a callback can deep-copy the module without process groups."""
         return cast(Strategy, self.trainer.strategy)
+
+    @property
+    def own_schedule(self) -> OwnSchedule | None:
+        return own_schedule(self.strategy.optimizer)
+
+    @property
+    def schedule_reads_metrics(self) -> bool:
+        """Whether a scheduler needs this step's validation, whatever trainer.val_every is."""
+        return bool(self.own_schedule and self.own_schedule.monitors(self.step))
 
     @property
     def writes_row(self) -> bool:
@@ -262,13 +276,13 @@ class Experiment(LightningModule):
                     "fill whole rows, raise data.seq_len or data.batch_size."
                 )
         loss, norm, count = totals[-1]
-        lr, weight_decay = settings_at(self.config, None, self.step - 1)
+        lr, weight_decay = self.rates.scheduled(None, self.step - 1)
         metrics = {"loss": loss, "lr": lr, "grad_norm": norm, "weight_decay": weight_decay}
         if not count:
             del metrics["loss"]
         for name, group in self.config.groups.items():
             if group.lr_scale != 1 or group.schedule is not None:
-                metrics[f"lr/{name}"] = settings_at(self.config, name, self.step - 1)[0]
+                metrics[f"lr/{name}"] = self.rates.scheduled(name, self.step - 1)[0]
         sums = self.strategy.sum_metrics(unfetched[-1].metrics)
         metrics |= self.rates.changed | means(sums, count)
         self.metric_log.record(self.trainer, {f"train/{k}": x for k, x in metrics.items()})
@@ -312,6 +326,13 @@ class Experiment(LightningModule):
             self.fetch_step_metrics()
         self.asks_for_row |= bool(self.metric_log.over_epoch)
         self.metric_log.record_reduced(self.trainer, self.metric_log.over_epoch)
+
+    def show_metrics_to_schedule(self) -> None:
+        """Called after callbacks' `on_train_epoch_end`. All ranks follow rank 0's metrics."""
+        if self.own_schedule and self.schedule_reads_metrics:
+            seen = {k: float(x) for k, x in self.trainer.callback_metrics.items() if x.numel() == 1}
+            self.own_schedule.observe(self.step, self.strategy.broadcast(self.row | seen))
+            self.rates.move_to(self.step, self.strategy.optimizer)
 
     def start_row(self) -> None:
         self.metric_log.row, self.media, self.samples = {}, {}, []
@@ -371,6 +392,7 @@ class Experiment(LightningModule):
             "ended_by": stop.reason if stop and ended_early else None,
             "loss_scale": self.loss_scale.value,
             "row": self.row if self.owes_validation else {},
+            "schedule": self.own_schedule and self.own_schedule.observed,
             "task": task.state_dict() if hasattr(task, "state_dict") else None,
         }
 
@@ -382,6 +404,8 @@ class Experiment(LightningModule):
         self.metric_log.over_epoch = state.get("over_epoch", {})
         self.asks_for_row = state.get("owes_row", False)
         self.stop = Stop("finished", state["ended_by"]) if state["ended_by"] else None
+        if self.own_schedule:
+            self.own_schedule.observed = state["schedule"]
         if hasattr(self.objective.task, "load_state_dict"):
             self.objective.task.load_state_dict(state["task"])
 

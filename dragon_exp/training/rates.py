@@ -6,7 +6,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from dragon_exp.config.schema import Config, GroupConfig
-from dragon_exp.optim.build import apply_settings
+from dragon_exp.optim.build import apply_settings, current_bases, settings_at
 
 SCHEDULED = ("lr", "weight_decay")
 Settings = dict[str, Any]
@@ -28,6 +28,11 @@ class Rates:
 
     def before_update(self, optimizer: Optimizer) -> None:
         self._before = [_scheduled(group) for group in optimizer.param_groups]
+        self._bases = current_bases(optimizer)
+
+    def scheduled(self, name: str | None, step: int) -> tuple[float, float]:
+        """A group's learning rate and decay in the last update, which followed `step`."""
+        return settings_at(self.config, name, step, self._bases[name])
 
     def after_update(self, optimizer: Optimizer) -> None:
         groups, self.changed = optimizer.param_groups, {}

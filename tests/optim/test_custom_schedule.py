@@ -96,7 +96,7 @@ def test_a_schedule_that_cannot_work_is_refused(overrides, message):
     for group in config.groups.values():
         group.schedule.total_steps = 10
     with pytest.raises(UsageError, match=message):
-        check_settings(config)
+        check_settings(config, torch.optim.SGD([{"params": [], "group": None}]))
 
 
 def test_a_run_resumes_exactly_and_its_stored_schedules_need_trust(lab, capsys):

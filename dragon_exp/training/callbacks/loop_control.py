@@ -94,6 +94,7 @@ class LoopControl(StepCallback, Checkpoint):
             return
         module, self._awaits_epoch_end = self.module, False
         self._epoch_ended_at = module.step
+        module.show_metrics_to_schedule()
         self._sync_requests(trainer)
         module.owes_validation = self.callback_stopped and "val/loss" not in module.row
         if module.owes_validation and module.stop is None:
@@ -105,7 +106,7 @@ class LoopControl(StepCallback, Checkpoint):
     @property
     def _is_periodic(self) -> bool:
         every = self.module.config.trainer.val_every
-        return bool(every and self.module.step % every == 0)
+        return bool(every and self.module.step % every == 0) or self.module.schedule_reads_metrics
 
     def _stop_after_next_step(self, trainer: Trainer) -> None:
         """A run ends only after a step, where it can validate and save."""
