@@ -14,9 +14,10 @@ from torch import nn
 
 from benchmarks import timing
 from benchmarks.baselines import Plain, authors
-from benchmarks.workloads import LAYOUTS, LENGTHS, PAPER, TRAINING, Workload
+from benchmarks.workloads import LAYERS, LAYOUTS, LENGTHS, PAPER, TRAINING, Workload
 
 GPU_WORK = ["paper", "lean", "long", "lengths", "small", "small-100", "generate", "positions"]
+GPU_WORK += LAYERS
 
 
 def cell(measured: timing.Timing) -> str:
@@ -35,10 +36,10 @@ def rows(
 ) -> Iterator[str]:
     baseline = cache(lambda work: timing.time_baseline(build, work))
     for name in names:
-        if name in TRAINING:
+        if work := TRAINING.get(name):
             # First, since a run on the CPU changes how this process's heap is kept.
-            theirs = baseline(replace(TRAINING[name], lean=False, log_every=10))
-            yield row(name, timing.time_trainer(TRAINING[name], overrides), theirs)
+            theirs = baseline(PAPER if name in LAYERS else replace(work, lean=False, log_every=10))
+            yield row(name, timing.time_trainer(work, overrides), theirs)
         elif name == "lengths":
             for work in LENGTHS:
                 label = f"long, {work.batch_size} × {work.seq_len:,} tokens"

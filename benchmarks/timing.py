@@ -84,6 +84,7 @@ class Stopwatch(Callback):
 
 
 def time_trainer(work: Workload, overrides: list[str]) -> Timing:
+    torch.compiler.reset()
     with tempfile.TemporaryDirectory() as folder, _memory(work.device):
         config = dragon_exp.compose(
             [
@@ -103,6 +104,7 @@ def time_trainer(work: Workload, overrides: list[str]) -> Timing:
                 "callbacks=none",
                 "logger.mode=offline",
                 f"run.dir={folder}",
+                *work.options,
                 *overrides,
             ]
         )

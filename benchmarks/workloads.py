@@ -19,6 +19,7 @@ class Workload:
     n_head: int = 4
     layout: str = "single"  # any other runs as one rank
     capture: str = "auto"
+    options: tuple[str, ...] = ()  # overrides that change the layer
 
     @property
     def model(self) -> dict[str, float]:
@@ -37,6 +38,14 @@ TRAINING = {
     "small-100": replace(SMALL, log_every=100),  # as often as the authors' script logs
     "cpu": Workload(2, 64, 1024, 0.0, batch_size=16, seq_len=64, device="cpu", windows=30),
 }
+_SLOW = replace(PAPER, windows=3, window=5)
+LAYERS = {
+    "plus": replace(PAPER, options=("model.mixer=gated", "model.shifted_heads=2")),
+    "gelu": replace(_SLOW, options=("model.activation=gelu",)),
+    "rwkv8": replace(_SLOW, options=("model.mixer=rwkv8",), lean=True, window=2),
+    **{f"mamba{i}": replace(_SLOW, options=(f"model.mixer=mamba{i}",)) for i in (1, 2, 3)},
+}
+TRAINING |= LAYERS
 _HOST_BOUND = Workload(4, 256, 4096, 0.0, batch_size=32, seq_len=256, windows=10, window=50)
 LAYOUTS = [
     *(replace(_HOST_BOUND, layout=name) for name in ("single", "ddp", "fsdp", "tensor", "hybrid")),

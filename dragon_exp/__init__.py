@@ -27,18 +27,24 @@ if TYPE_CHECKING:
         Stateful,
         Summarizing,
     )
+    from dragon_exp.models.dragon.mixers.base import Mixer
+    from dragon_exp.models.dragon.model import Dragon
+    from dragon_exp.models.gpt import GPT
     from dragon_exp.runs.job import Result
     from dragon_exp.step.contracts import Committing, Host, PipelineTask, Preparing, Task
     from dragon_exp.step.program import TrainingProgram
 
 __all__ = [
+    "GPT",
     "Committing",
     "Dataset",
+    "Dragon",
     "Hidden",
     "Host",
     "Initialized",
     "Keyed",
     "MemoryUsage",
+    "Mixer",
     "PipelineTask",
     "Preparing",
     "Replayable",
@@ -69,6 +75,9 @@ _MODULES = [
     "api",
     "data.contracts",
     "models.contracts",
+    "models.dragon.mixers.base",
+    "models.dragon.model",
+    "models.gpt",
     "hardware.memory",
     "step.program",
     "step.contracts",

@@ -12,6 +12,8 @@ import pytest
 import torch
 
 import dragon_exp
+from dragon_exp.config.compose import resolve
+from dragon_exp.config.parse import parse
 
 ROOT = Path(__file__).resolve().parents[1]
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -115,6 +117,10 @@ class Lab:
     def overrides(self, *more, name="run"):
         where = [f"run.root={self.folder}", f"run.name={name}"]
         return merged(*TINY, f"data.path={self.pairs}", *where, *more)
+
+    def config(self, *more):
+        """The typed config, as the product's own functions take it."""
+        return parse(resolve(dragon_exp.compose(self.overrides(*more))))
 
     def train(self, *more, name="run"):
         return Run(dragon_exp.train(dragon_exp.compose(self.overrides(*more, name=name))).dir)

@@ -94,6 +94,7 @@ def test_the_tables_of_keys_are_current():
 def test_the_manuals_commands_run_at_a_tiny_size(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(ROOT / "docs", "docs")
+    shutil.copytree(ROOT / "examples", "examples")
     shutil.copy(ROOT / "README.md", ".")
     lines = [line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines()]
     commands = [shlex.split(line, comments=True)[3:] for line in lines if line.startswith("python")]

@@ -26,11 +26,15 @@ class Custom(Node):
     _target_: str = ""
     arguments: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def has_own_code(self) -> bool:
+        return True
+
 
 @dataclass
 class CustomModel(Custom, ModelConfig):
     # Only the model itself can tell, so these are checked once it is built.
-    has_state = is_splittable = True
+    has_state = is_splittable = has_neurons = True
 
 
 @dataclass
@@ -75,15 +79,17 @@ CHOICES = [CustomModel, CustomData, CustomTask, CustomOptimizer, CustomSchedule,
 def custom_nodes(config: Config) -> Iterator[tuple[str, Custom]]:
     """Each node that names a user's class, with its key."""
     nodes = vars(config) | {f"callbacks.{name}": node for name, node in config.callbacks.items()}
-    nodes |= {f"task.{name}": node for name, node in vars(config.task).items()}  # such as rewards
     nodes |= {f"groups.{name}.schedule": group.schedule for name, group in config.groups.items()}
+    for group in ("task", "model"):  # such as a reward, or a mixer
+        nodes |= {f"{group}.{name}": node for name, node in vars(nodes[group]).items()}
     return ((key, node) for key, node in nodes.items() if isinstance(node, Custom))
 
 
 def require_trust(node: object, source: object, trusted: bool) -> None:
     """A stored config may name any code, so only its user can allow the import."""
-    if isinstance(node, Custom) and not trusted:
-        raise UsageError(
-            f"Opening {source} would import and run {node._target_}. If you trust it, pass "
-            "--trust-code (in Python, trust_code=True)."
-        )
+    for each in (node, *vars(node).values()):
+        if isinstance(each, Custom) and not trusted:
+            raise UsageError(
+                f"Opening {source} would import and run {each._target_}. If you trust it, pass "
+                "--trust-code (in Python, trust_code=True)."
+            )

@@ -29,7 +29,7 @@ def memory_advice(config: Config, layout: Layout) -> str:
     if model.executor in ("dense", "recurrent"):
         tips.append("model.executor=auto")
     if memory.recompute_every > 1 or not (memory.recompute_every or memory.lean):
-        is_lean = model.has_neurons and not memory.recompute_every
+        is_lean = model.neuron_shape() and not memory.recompute_every
         tips.append("memory.lean=true" if is_lean else "memory.recompute_every=1")
     if layout.accelerator == "cuda":
         if layout.precision == "fp32":

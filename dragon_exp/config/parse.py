@@ -57,6 +57,8 @@ def parse_choice(group: str, raw: Any, path: str, default: str | None = None) ->
         if not raw["_target_"] or not isinstance(raw["_target_"], str):
             raise UsageError(f"Name your class, as in {path}._target_=my_package.MyClass.")
         if raw.get("name") in choices.keys() - {"custom"}:
+            if group == "model" and (subclass := choices[raw["name"]].for_subclass()):
+                return _build(subclass, raw, path)
             raise UsageError(
                 f"{path}._target_ is set on the built-in {raw['name']}. Start from {group}=custom."
             )
@@ -144,7 +146,7 @@ def _build(cls: Any, raw: Any, path: str) -> Any:
             name in keys and isinstance(value, Mapping) and Custom in alternatives(hints(cls)[name])
         ):
             if not value.get("_target_") or not isinstance(value["_target_"], str):
-                raise UsageError(f"Name your function, as in {key}._target_=my_module.my_function.")
+                raise UsageError(f"Name your code, as in {key}._target_=my_module.my_name.")
             setattr(node, name, _build(Custom, value, key))
         elif name in keys:
             setattr(node, name, _value(value, hints(cls)[name], keys[name], key))

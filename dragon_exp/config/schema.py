@@ -26,6 +26,15 @@ class Node:
     config_group = ""
     implementation = ""  # the dotted path of what builds it, which may import torch
 
+    @property
+    def has_own_code(self) -> bool:
+        """Whether it names a user's class or function, itself or in one of its keys."""
+        return False
+
+    def is_set(self, key: str) -> bool:
+        """Whether a key has another value than its default."""
+        return bool(getattr(self, key) != getattr(type(self)(), key))
+
     def load(self) -> Any:
         return pkgutil.resolve_name(self.implementation)
 
@@ -50,12 +59,27 @@ class ModelConfig(Node):
     is_splittable = False  # it offers `Splittable`, which tensor parallelism needs
     has_neurons = False  # Dragon's neurons, which memory.lean and callbacks=neurons need
     shares_layer_weights = False
-    state_axes = cast(tuple[str, ...], ())  # the names of a layer's state axes, for spec.json
     # Keys that only some models have.
     n_layer = cast(int | None, None)
     n_embd = cast(int | None, None)
     executor = cast(str | None, None)
     quant = cast(Any, None)
+
+    @classmethod
+    def for_subclass(cls) -> Any:
+        """The config class of a user's subclass of this model, or None if it takes none."""
+        return None
+
+    def shrunk(self) -> "ModelConfig":
+        """The config of a model with the same code, small enough to try out on a CPU."""
+        return self
+
+    def defaults_to_try(self) -> dict[str, dict[str, Any]]:
+        """For each key that is set and that a subclass could ignore, the changes that undo it."""
+        return {}
+
+    def check_splittable(self, layout: str) -> None:
+        """Raise `UsageError` if a key rules out tensor parallelism."""
 
     def neuron_shape(self) -> tuple[int, int] | None:
         """The heads, and the neurons in each, that tensor parallelism would split."""

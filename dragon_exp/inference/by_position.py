@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dragon_exp.config.custom import Custom
 from dragon_exp.data.config import TextConfig
 from dragon_exp.data.contracts import IGNORE
 from dragon_exp.data.text import HeldOutText, windows_at
@@ -17,7 +16,7 @@ from dragon_exp.errors import UsageError
 from dragon_exp.hardware.devices import autocast, to_device
 from dragon_exp.inference.evaluate import open_data, rows_at_once
 from dragon_exp.inference.trained import Trained, open_trained
-from dragon_exp.models.contracts import Stateful
+from dragon_exp.models.contracts import Stateful, offers
 from dragon_exp.runs.console import log
 from dragon_exp.runs.stored import StoredModel
 from dragon_exp.tasks.stream.task import chunk_of, codec_of, read_in_chunks
@@ -88,7 +87,7 @@ def _loss_sums(
 ) -> tuple[Tensor, Tensor]:
     """The summed loss and the number of targets at each position."""
     device, size = next(trained.model.parameters()).device, rows_at_once(trained.config)
-    if not isinstance(trained.model, Stateful):  # it reads a whole row in one pass
+    if not offers(trained.model, Stateful):  # it reads a whole row in one pass
         size = max(1, size * text.seq_len // length)
     losses, counts = torch.zeros(2, length, dtype=torch.float64)
     for first in range(0, len(starts), size):
@@ -108,12 +107,12 @@ def _loss_sums(
 
 def _logits(trained: Trained, tokens: Tensor) -> Iterable[Tensor]:
     model, config = trained.model, trained.config
-    if isinstance(model, Stateful):
-        return read_in_chunks(model, tokens, chunk_of(config), codec_of(config))
+    if offers(model, Stateful):
+        return read_in_chunks(trained.model, tokens, chunk_of(config), codec_of(config))
     try:
         return [model(tokens)]
     except (RuntimeError, IndexError, ValueError, AssertionError) as error:
-        if not isinstance(config.model, Custom):
+        if not config.model.has_own_code:
             raise
         raise UsageError(
             f"{type(model).__name__} cannot read {tokens.shape[1]:,} tokens at once ({error}). "

@@ -16,7 +16,7 @@ from dragon_exp.errors import UsageError
 from dragon_exp.hardware.devices import this_machine
 from dragon_exp.inference.limits import check_generation
 from dragon_exp.models.build import construct, load_weights
-from dragon_exp.models.contracts import Stateful
+from dragon_exp.models.contracts import Stateful, offers
 from dragon_exp.runs.stored import StoredModel
 from dragon_exp.seeds import restoring_generators
 from dragon_exp.tasks.lm.generation import Sampling, continue_text
@@ -39,7 +39,7 @@ class Trained:
         if self.tokenizer is None:
             raise UsageError("This model was not trained on text, so it cannot write any.")
         check_generation(prompt, tokens, samples, window)
-        if window is None and not isinstance(self.model, Stateful):
+        if window is None and not offers(self.model, Stateful):
             window = data.seq_len
         if samples > 1:
             self._check_memory(samples, min(len(prompt) + tokens, window or 2**31))
@@ -58,7 +58,7 @@ class Trained:
     def _check_memory(self, samples: int, context: int) -> None:
         """Refuse if not even two copies of each sample's state, or else its logits, would fit."""
         assert self.tokenizer
-        if isinstance(self.model, Stateful):
+        if offers(self.model, Stateful):
             each = 2 * sum(state.nbytes for state in self.model.initial_state(1).layers)
         else:
             each = 2 * context * self.tokenizer.vocab_size

@@ -1,4 +1,7 @@
-"""Executors by the name that `model.executor` gives."""
+"""Chooses how a Dragon's layer is computed, by the name that `model.executor` gives.
+
+`chunked` and `fused` are the fast executors. The other names run the layer as it is written.
+"""
 
 import importlib.util
 import logging
@@ -10,7 +13,7 @@ import torch
 from torch import Tensor
 
 from dragon_exp.errors import UsageError
-from dragon_exp.kernels import chunks, layer, reference, residual
+from dragon_exp.kernels import chunks, layer, residual
 from dragon_exp.kernels.triton import toolchain
 from dragon_exp.kernels.triton.gpu import is_assumed
 
@@ -19,16 +22,11 @@ class Executor(NamedTuple):
     neurons: layer.Neurons
     rotation: Callable[..., Tensor] = layer.rotation_table  # makes `Operands.rotation`
     residual: Callable[[Tensor, Tensor], Tensor] = layer.residual
-    reads_rounded: bool = False  # whether the executor uses `Operands.rounded`
 
 
-EXECUTORS = {
-    "dense": Executor(reference.dense),
-    "recurrent": Executor(reference.recurrent),
-    "chunked": Executor(partial(chunks.neurons, fused=False), reads_rounded=True),
-    "fused": Executor(
-        partial(chunks.neurons, fused=True), layer.rotation_steps, residual.residual, True
-    ),
+FAST = {
+    "chunked": Executor(partial(chunks.neurons, fused=False)),
+    "fused": Executor(partial(chunks.neurons, fused=True), layer.rotation_steps, residual.residual),
 }
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 # A dict, since torch.compile would trace through functools.cache and start the compiler again.
@@ -65,23 +63,32 @@ def _triton_works(name: str) -> bool:
     return _TRITON_WORKS[name]
 
 
-def choose_executor(name: str, device: torch.device) -> str:
-    """Resolve `auto` to the fastest executor on this device, and check `fused`."""
+def choose_executor(name: str, device: torch.device, unfused: str | None = None) -> str:
+    """Resolve `auto` to the fastest executor on this device, and check `fused`.
+
+    `unfused` says why the fast executors do not compute this layer, if that is so.
+    """
+    if name == "fused" and unfused:
+        raise UsageError(
+            f"model.executor=fused has no kernels for this layer: {unfused}. "
+            "Set model.executor=auto."
+        )
     if name == "fused" and not _can_fuse(device):
         raise UsageError(
             "model.executor=fused needs Triton and an NVIDIA GPU from Ampere on, and this run is "
             f"on {device}. Set model.executor=auto."
         )
-    if name not in ("auto", "fused"):
+    if name in ("auto", "fused") and _can_fuse(device) and _triton_works(name):
+        return "compiled" if unfused else "fused"
+    if name in ("auto", "chunked") and unfused:
+        return "autograd"
+    if name != "auto":
         return name
-    if _can_fuse(device) and _triton_works(name):
-        return "fused"
     # `chunked` rotates with complex numbers, which other backends may lack.
     return "chunked" if device.type in ("cpu", "cuda") else "dense"
 
 
-def get_executor(name: str, like: Tensor) -> Executor:
-    """The executor for a stream on `like`'s device and of its dtype."""
-    name = choose_executor(name, like.device)
+def fast_executor(name: str, like: Tensor) -> Executor | None:
+    """For a stream of `like`'s dtype. None if the executor `name` runs the layer as written."""
     # Triton's kernels sum in fp32.
-    return EXECUTORS["chunked" if name == "fused" and like.dtype == torch.float64 else name]
+    return FAST.get("chunked" if name == "fused" and like.dtype == torch.float64 else name)

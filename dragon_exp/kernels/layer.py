@@ -1,4 +1,4 @@
-"""What every executor takes and returns.
+"""What the fast executors take and return.
 
 B rows, T tokens, D the model's width, H heads, n neurons a head. Under tensor parallelism H and
 n count only what this rank holds.
@@ -42,9 +42,6 @@ class Operands(NamedTuple):
     # `round_matrices` of the three above, so that layers which share them need not each cast.
     rounded: Matrices | None = None
     in_place: bool = False  # whether the executor may overwrite the state it is given
-    depth: int = 0  # how many layers come before it
-    # `dense` and `recurrent` call this with x and g, both [B, H, T, n].
-    observe: Callable[[Tensor, Tensor], None] | None = None
     lowbit: LowBit | None = None
     # ℓ [B, H, T], fp32 or wider, in place of `log_decay`: ρ ← e^ℓ ρ before a token reads it.
     gate: Tensor | None = None
@@ -53,9 +50,6 @@ class Operands(NamedTuple):
 
 # The neurons' part of a layer: (v, operands, state) -> (concat_heads(g) · decoder, state)
 Neurons = Callable[[Tensor, Operands, Any], tuple[Tensor, Any]]
-
-# (q [B, H, T, n], v [B, 1, T, D], log γ [H], ρ [B, H, n, D]) -> (a [B, H, T, D], ρ)
-Attention = Callable[[Tensor, Tensor, Tensor | None, Tensor | None], tuple[Tensor, Tensor | None]]
 
 
 def norm(x: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from dragon_exp.data.datamodule import overrides
 from dragon_exp.errors import UsageError
 from dragon_exp.launch.starting_weights import find_start
 from dragon_exp.models.build import check_weights, meta_model
+from dragon_exp.models.contracts import Tunable
 from dragon_exp.models.dragon import bdh
 from dragon_exp.optim.build import build_optimizer, check_settings, muon_matrices
 from dragon_exp.optim.groups import Groups
@@ -134,7 +135,7 @@ def check_training(config: Config, layout: Layout, dataset: Dataset) -> nn.Modul
     for callback in chosen_callbacks(config):
         callback.check_before_launch(model, dataset)
     config.parallel.load().check_support(config, layout, model, task)
-    if config.memory.lean and not config.model.has_neurons:
+    if config.memory.lean and not isinstance(model, Tunable):
         raise UsageError("memory.lean is for Dragon's neurons. Use memory.recompute_every=1.")
     build_logger(config, RunFolder.of(config.run))
     return model

@@ -97,6 +97,8 @@ def _log_header(job: Job, spec: dict[str, Any], dataset: Dataset) -> None:
     graph = ", captured" if spec["kernel"]["capture"] == "cuda_graph" else ""
     log.info(f"Run    {job.folder.path}")
     log.info(f"Model  {config.model.name}, {spec['model']['parameters']:,} parameters{executor}")
+    if reason := spec["kernel"]["executor_reason"]:
+        log.info(f"Layer  runs as written, without the fast kernels: {reason}")
     if isinstance(dataset, Described):
         log.info(f"Data   {dataset.summary_line()}")
     for warning in spec["data"].get("warnings", ()):

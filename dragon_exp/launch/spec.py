@@ -16,8 +16,7 @@ from dragon_exp.config.schema import Config
 from dragon_exp.data.build import describe_data
 from dragon_exp.data.contracts import Dataset
 from dragon_exp.hardware.devices import device_name
-from dragon_exp.kernels.executors import choose_executor
-from dragon_exp.models.contracts import Stateful
+from dragon_exp.models.contracts import Stateful, Tunable, offers
 from dragon_exp.models.dragon.lowbit.config import QuantConfig
 from dragon_exp.models.dragon.lowbit.spec import describe_lowbit
 from dragon_exp.optim.build import muon_matrices
@@ -33,8 +32,7 @@ def build_spec(
     config: Config, layout: Layout, model: nn.Module, dataset: Dataset
 ) -> dict[str, Any]:
     groups = Groups(config.groups, model)
-    asked = config.model.executor
-    executor = asked and choose_executor(asked, torch.device(layout.accelerator))
+    executor, reason = executor_of(model, layout)
     capture = None
     if uses_program(config, layout, custom_callbacks(config)):
         capture = "cuda_graph" if layout.accelerator == "cuda" else "eager"
@@ -58,13 +56,14 @@ def build_spec(
         },
         "kernel": {
             "executor": executor,
+            "executor_reason": reason,
             "precision": layout.precision,
             "compile": config.trainer.compile,
             "capture": capture,
             "deterministic": is_deterministic(config, layout.accelerator),
             "lean": config.memory.lean,
         },
-        "state_layout": state_layout(config, model),
+        "state_layout": state_layout(model),
         "lowbit": _lowbit(config, layout, model, dataset),
         "data": describe_data(dataset),
         "versions": _versions(),
@@ -72,14 +71,23 @@ def build_spec(
     }
 
 
-def state_layout(config: Config, model: nn.Module) -> dict[str, Any] | None:
-    """The shape of each layer's recurrent state, for one row."""
-    if not isinstance(model, Stateful):
+def executor_of(model: nn.Module, layout: Layout) -> tuple[str | None, str | None]:
+    """A Dragon's executor with `auto` resolved, and why its layer must run as written, if so."""
+    if not isinstance(model, Tunable):
+        return None, None
+    return model.executor_on(torch.device(layout.accelerator))
+
+
+def state_layout(model: object) -> dict[str, Any] | None:
+    """The shapes of each layer's recurrent state, for one row."""
+    if not offers(model, Stateful):
         return None
-    layers = []
-    for state in model.initial_state(1).layers:
-        names = config.model.state_axes or [f"axis_{axis}" for axis in range(state.ndim)]
-        layers.append({"state": dict(zip(names, state.shape, strict=True))})
+    if hasattr(model, "state_shapes"):
+        return {"tracks_position": True, "layers": model.state_shapes()}
+    layers = [
+        {"state": {f"axis_{axis}": size for axis, size in enumerate(state.shape)}}
+        for state in model.initial_state(1).layers
+    ]
     return {"tracks_position": True, "layers": layers}
 
 

@@ -26,17 +26,46 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 class StagedModel(nn.Module):
     """A chain of stages with counter-based dropout."""
 
-    def __init__(self, dropout: float) -> None:
+    def __init__(self, dropout: float, init_std: float = INIT_STD) -> None:
         super().__init__()
-        self.dropout = dropout
+        self.dropout, self.init_std = dropout, init_std
         self.row_keys: Tensor | None = None
+        self.is_stock = True  # whether all of its code is the built-in model's
+        self.draws = False  # whether it may draw from torch's generator, as `nn.Dropout` does
+        self.withdrawn: dict[type, str] = {}  # protocols that other code has broken, and how
+        self._sums: dict[str, Tensor | None] | None = None
 
     def stages(self) -> Sequence[Stage]:
         raise NotImplementedError
 
+    def lacks(self, protocol: type) -> str | None:
+        return self.withdrawn.get(protocol)
+
+    def mark_stock(self, stock: type[nn.Module], drawn: Sequence[str]) -> None:
+        """Call this last in the constructor of the built-in class `stock`.
+
+        A run draws the parameters in `drawn` again, each from its own seed. The others keep the
+        constructor's values, and so do those that a subclass's constructor goes on to change.
+        """
+        self.is_stock, self.draws = type(self) is stock, type(self) is not stock
+        may_change = type(self).__init__ is not stock.__init__
+        # On the meta device these sums tell `start_model` to build the model with real values.
+        self._sums = {name: self._sum_of(name) if may_change else None for name in drawn}
+
+    def is_drawn(self, name: str) -> bool:
+        if self._sums is None or name not in self._sums:
+            return self._sums is None
+        before = self._sums[name]
+        return before is None or (not before.is_meta and torch.equal(before, self._sum_of(name)))
+
+    def _sum_of(self, name: str) -> Tensor:
+        return self.get_parameter(name).detach().sum()
+
     def initial_value(self, name: str, generator: torch.Generator) -> Tensor:
-        shape = self.get_parameter(name).shape
-        return torch.randn(shape, generator=generator, device="cpu") * INIT_STD
+        parameter = self.get_parameter(name)
+        if not self.is_drawn(name):
+            return parameter.detach()
+        return torch.randn(parameter.shape, generator=generator, device="cpu") * self.init_std
 
     def dropout_keys(self, tokens: Tensor) -> Tensor | None:
         """The rows' keys, or None when nothing is dropped. Outside a run, torch draws them."""

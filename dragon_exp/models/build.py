@@ -1,9 +1,11 @@
 """The model that a config names, with its initial weights."""
 
+import inspect
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, partial
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import hydra.utils
 import torch
@@ -12,13 +14,17 @@ from torch.utils._pytree import tree_leaves
 
 from dragon_exp.config.custom import Custom
 from dragon_exp.config.fields import keys_of
-from dragon_exp.config.instantiate import instantiate
+from dragon_exp.config.instantiate import instantiate, load_target
 from dragon_exp.config.schema import ModelConfig
 from dragon_exp.errors import UsageError
+from dragon_exp.models.base import StagedModel
 from dragon_exp.models.contracts import Initialized
-from dragon_exp.seeds import derive_seed, seed_generators
+from dragon_exp.models.rehearsal import Findings, rehearse
+from dragon_exp.runs.console import log
+from dragon_exp.seeds import derive_seed, restoring_generators, seed_generators
 
 Values = Callable[[str], Tensor]  # a whole parameter on the CPU, by its name
+_REHEARSED: dict[object, Findings] = {}
 
 
 class Weights(NamedTuple):
@@ -37,19 +43,71 @@ class Weights(NamedTuple):
 
 
 def construct(config: ModelConfig, vocab_size: int | None, seed: int = 0) -> nn.Module:
+    """The model as its constructor leaves it. A changed Dragon or GPT has been rehearsed."""
     seed_generators(derive_seed("model", seed))
-    if isinstance(config, Custom):
-        model = instantiate(config, "model", vocab_size=vocab_size)
-        if not isinstance(model, nn.Module):
-            raise UsageError(f"model._target_={config._target_} is not a torch.nn.Module.")
-        return model
-    kind: Callable[..., nn.Module] = config.load()
+    model = _construct(config, vocab_size)
+    if isinstance(model, StagedModel) and not model.is_stock and vocab_size:
+        key = repr((config, vocab_size)), type(model), type(getattr(model, "mixer", None))
+        if key not in _REHEARSED:
+            _REHEARSED[key] = _rehearsed(config, vocab_size)
+        model.withdrawn, model.draws = _REHEARSED[key]
+    return model
+
+
+def _construct(config: ModelConfig, vocab_size: int | None) -> nn.Module:
     keys = {key: getattr(config, key) for key in keys_of(config)}
-    if not config.reads_tokens:
-        return kind(**keys)
-    if vocab_size is None:
+    # A key such as model.mixer may name a user's class too.
+    keys |= {
+        k: partial(instantiate, v, f"model.{k}") for k, v in keys.items() if isinstance(v, Custom)
+    }
+    if keys and config.reads_tokens and vocab_size is None:
         raise UsageError(f"The model {config.name} reads tokens. Give your dataset a vocab_size.")
-    return kind(vocab_size, **keys)
+    if not isinstance(config, Custom):
+        kind: Callable[..., nn.Module] = config.load()
+        return kind(vocab_size, **keys) if config.reads_tokens else kind(**keys)
+    if keys:  # it started from a built-in model's preset
+        return _subclass(config, vocab_size, keys)
+    model = instantiate(config, "model", vocab_size=vocab_size)
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"model._target_={config._target_} is not a torch.nn.Module.")
+    return model
+
+
+def _subclass(config: Custom, vocab_size: int | None, keys: dict[str, Any]) -> nn.Module:
+    stock, (target, own) = config.load(), load_target(config, "model")
+    if not (isinstance(target, type) and issubclass(target, stock)):
+        raise UsageError(
+            f"model._target_={config._target_} is set on the built-in {config.name}, and is not a "
+            f"subclass of dragon_exp.{stock.__name__}. Make it one, or start from model=custom."
+        )
+    try:
+        call = inspect.signature(target).bind(vocab_size=vocab_size, **keys, **own)
+    except TypeError as error:
+        raise UsageError(
+            f"The keys of model do not fit {config._target_}: {error}. Its constructor should take "
+            "**keys, and pass them to super().__init__."
+        ) from None
+    return cast(nn.Module, target(*call.args, **call.kwargs))
+
+
+def _rehearsed(config: ModelConfig, vocab_size: int) -> Findings:
+    def run() -> Findings:
+        seed_generators(0)
+        with torch.no_grad():
+            return rehearse(config, partial(_construct, vocab_size=vocab_size), vocab_size)
+
+    try:
+        # A new thread is outside the caller's meta device and fake tensors.
+        with restoring_generators(), ThreadPoolExecutor(1) as pool:
+            return pool.submit(run).result()
+    except (RuntimeError, ValueError, IndexError, AssertionError) as error:
+        if isinstance(error, UsageError):
+            raise
+        log.warning(
+            f"The model's own code does not run on a few tokens on the CPU ({error}). So nothing "
+            "has checked that its stages and its state agree with its forward."
+        )
+        return Findings({}, draws=True)
 
 
 def meta_model(config: ModelConfig, vocab_size: int | None, seed: int = 0) -> nn.Module:
@@ -60,11 +118,12 @@ def meta_model(config: ModelConfig, vocab_size: int | None, seed: int = 0) -> nn
 
 def _on_meta(config: ModelConfig, vocab_size: int | None, seed: int) -> nn.Module | None:
     """The model on meta; None if a user's class lacks `initial_value` or cannot be built there."""
-    if not isinstance(config, Custom):
+    if not config.has_own_code:
         with torch.device("meta"):
             return construct(config, vocab_size, seed)
     with suppress(ImportError, ValueError, RuntimeError):  # a real error is raised again on the CPU
-        if hasattr(hydra.utils.get_object(config._target_), "initial_value"):
+        target = getattr(config, "_target_", None)
+        if target is None or hasattr(hydra.utils.get_object(target), "initial_value"):
             with torch.device("meta"):
                 return construct(config, vocab_size, seed)
     return None

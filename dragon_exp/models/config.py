@@ -1,7 +1,8 @@
 """The keys that the built-in models share, and the GPT's."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from dragon_exp.config.custom import Custom
 from dragon_exp.config.fields import result
 from dragon_exp.config.schema import Config, ModelConfig
 from dragon_exp.errors import UsageError
@@ -32,13 +33,27 @@ class GptConfig(SizedModel):
     implementation = "dragon_exp.models.gpt.GPT"
     title = "a GPT"
 
-    def flops_per_token(self, vocab_size: int, seq_len: int) -> int:
+    @classmethod
+    def for_subclass(cls) -> type["GptConfig"]:
+        return OwnGpt
+
+    def shrunk(self) -> "GptConfig":
+        return replace(self, n_layer=min(self.n_layer, 4))
+
+    def flops_per_token(self, vocab_size: int, seq_len: int) -> int | None:
+        if self.has_own_code:
+            return None
         d = self.n_embd
         weights = 4 * d * d + 2 * d * (self.n_neurons or 4 * d)
         return self.n_layer * 6 * (weights + seq_len * d) + 6 * d * vocab_size
 
     def check(self, config: Config) -> None:
         self.check_rotary_pairs("n_embd")
+
+
+@dataclass
+class OwnGpt(Custom, GptConfig):
+    name: str = "gpt"
 
 
 CHOICES = [GptConfig]

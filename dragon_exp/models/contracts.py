@@ -3,10 +3,14 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, TypeGuard, TypeVar, cast, runtime_checkable
 
 import torch
 from torch import Tensor
+
+from dragon_exp.errors import UsageError
+
+Offered = TypeVar("Offered")
 
 
 @runtime_checkable
@@ -39,6 +43,12 @@ class Hidden(Protocol):
         """Names of the matrices between the embedding and the output head."""
 
 
+@runtime_checkable
+class Undecayed(Protocol):
+    def undecayed_parameters(self) -> Sequence[str]:
+        """Names of the parameters that take no weight decay, unless their group sets one."""
+
+
 class Stage(NamedTuple):
     """One step of a model's forward pass. `run` takes the previous output and the row keys."""
 
@@ -69,7 +79,7 @@ class Summarizing(Staged, Protocol):
 class State(NamedTuple):
     """What a model remembers of the tokens it has read."""
 
-    layers: tuple[Tensor, ...]  # rows first
+    layers: tuple[Tensor, ...]  # rows first; a layer may have several
     position: Tensor | int
 
 
@@ -93,6 +103,16 @@ class Replayable(Stateful, Protocol):
 
     def constant_weights(self) -> AbstractContextManager[None]:
         """A block in which the weights do not change, so that casts of them may be kept."""
+
+
+@runtime_checkable
+class Watched(Stateful, Protocol):
+    """A Dragon's neurons, for the views of them."""
+
+    def watch(
+        self, tokens: Tensor, state: State, observe: Callable[[int, Tensor, Tensor], None]
+    ) -> State:
+        """`advance` without logits. `observe` gets each layer's depth, x and g [B, H, T, n]."""
 
 
 class SplitAxes(NamedTuple):
@@ -122,6 +142,7 @@ class Share:
     per_token: Callable[[Tensor], Tensor] = _same  # on a parameter applied to the scattered stream
     total: Callable[[Tensor], Tensor] = _same  # the sum over all ranks' shares, with no gradient
     largest: Callable[[Tensor], Tensor] = _same  # their maximum, likewise
+    token_ranks: int = 1  # the ranks over which `scatter` spreads the tokens
 
 
 @runtime_checkable
@@ -139,7 +160,25 @@ class Splittable(Protocol):
 
 @runtime_checkable
 class Tunable(Protocol):
-    """A built-in model that takes a run's execution settings."""
+    """A Dragon, which takes a run's execution settings."""
 
     def prepare_for_run(self, lean: bool, device: torch.device) -> None:
         """Called once, before the model is distributed or its step is captured."""
+
+    def executor_on(self, device: torch.device) -> tuple[str, str | None]:
+        """The executor that runs the layer, and why no fast one can, if that is so."""
+
+
+def offers(model: object, protocol: Callable[..., Offered]) -> TypeGuard[Offered]:
+    """Whether the model has the protocol's methods, and its subclass has not broken them."""
+    return isinstance(model, cast(type, protocol)) and not _lacks(model, protocol)
+
+
+def require_intact(model: object, protocol: object, feature: str) -> None:
+    """Refuse `feature` if the model inherits the protocol's methods, but they no longer hold."""
+    if reason := _lacks(model, protocol):
+        raise UsageError(f"{feature} does not work with this model: {reason}.")
+
+
+def _lacks(model: object, protocol: object) -> str | None:
+    return getattr(model, "lacks", lambda _: None)(protocol)

@@ -47,6 +47,8 @@ class Block(nn.Module):
 
 
 class GPT(StagedModel):
+    """The arguments are the keys under `model`. A block is called as `block(x, row_keys)`."""
+
     def __init__(
         self,
         vocab_size: int,
@@ -63,21 +65,34 @@ class GPT(StagedModel):
             for index in range(n_layer)
         )
         self.lm_head = nn.Linear(n_embd, vocab_size, bias=False)
+        self.mark_stock(GPT, [name for name, _ in self.named_parameters()])
+
+    def read(self, tokens: Tensor) -> Tensor:
+        """The stream [B, T, D] that the first block reads."""
+        return self.embed(tokens)
+
+    def write(self, x: Tensor) -> Tensor:
+        """Logits [B, T, vocab] from the last block's stream."""
+        return self.lm_head(norm(x))
 
     def stages(self) -> Sequence[Stage]:
+        # A subclass may use a parameter of its own at either end, or tie the two.
+        ends = [name for name, _ in self.named_parameters() if not name.startswith("blocks.")]
+        first, last = (["embed.weight"], ["lm_head.weight"]) if self.is_stock else (ends, ends)
         return [
-            Stage(lambda tokens, _: self.embed(tokens), ["embed.weight"]),
+            Stage(lambda tokens, _: self.read(tokens), first),
             *(
                 Stage(block, [f"blocks.{index}.{name}" for name, _ in block.named_parameters()])
                 for index, block in enumerate(self.blocks)
             ),
-            Stage(lambda x, _: self.lm_head(norm(x)), ["lm_head.weight"]),
+            Stage(lambda x, _: self.write(x), last),
         ]
 
     def initial_value(self, name: str, generator: torch.Generator) -> Tensor:
         value = super().initial_value(name, generator)
         # As in GPT-2, so that the stream's variance does not grow with depth.
-        return value / (2 * len(self.blocks)) ** 0.5 if name.endswith("_out.weight") else value
+        is_scaled = name.endswith("_out.weight") and self.is_drawn(name)
+        return value / (2 * len(self.blocks)) ** 0.5 if is_scaled else value
 
     def hidden_matrices(self) -> Sequence[str]:
         return [name for stage in self.stages()[1:-1] for name in stage.parameters]

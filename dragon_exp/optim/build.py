@@ -50,15 +50,18 @@ def build_optimizer(
 
     A parameter group's `group` is its key under `groups`, or None. Its `name` is for monitors.
     """
-    found: dict[tuple[str | None, bool], dict[str, Any]] = {}
+    found: dict[tuple[str | None, bool, bool], dict[str, Any]] = {}
     for name, parameter in parameters.items():
-        if name in groups.owners and not groups.config_of(name).always_frozen:
-            key = (groups.owners[name], name in matrices)
+        if name in groups.owners and not (own := groups.config_of(name)).always_frozen:
+            is_undecayed = name in groups.undecayed and own.weight_decay is None
+            key = (groups.owners[name], name in matrices, is_undecayed)
             group = found.setdefault(key, {"group": key[0], "muon": key[1], "params": []})
             group["params"].append((name, parameter))
-    for (owner, is_muon), group in found.items():
-        if label := "/".join(filter(None, [owner, "muon" * is_muon])):
+    for (owner, is_muon, is_undecayed), group in found.items():
+        if label := "/".join(filter(None, [owner, "muon" * is_muon, "undecayed" * is_undecayed])):
             group["name"] = label
+        if is_undecayed:
+            group["undecayed"] = True
     listed = list(found.values()) or [{"group": None, "params": []}]  # a stage may be all frozen
     context = groups.model if config.optimizer.adopts_model else shards
     return cast(Optimizer, config.optimizer.load()(config, listed, context))
@@ -160,3 +163,5 @@ def apply_settings(optimizer: torch.optim.Optimizer, config: Config, step: int) 
     for group in optimizer.param_groups:
         settings = settings_at(config, group["group"], step, _base(group))
         group["lr"], group["weight_decay"] = settings
+        if group.get("undecayed"):
+            group["weight_decay"] = 0.0

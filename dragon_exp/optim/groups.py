@@ -8,6 +8,7 @@ from torch import nn
 
 from dragon_exp.config.schema import GroupConfig
 from dragon_exp.errors import UsageError, suggest
+from dragon_exp.models.contracts import Undecayed
 
 
 def select(pattern: str, names: Sequence[str], key: str) -> list[str]:
@@ -31,6 +32,7 @@ class Groups:
         self.configs, self.model = configs, model
         # Parameters that the model itself froze stay out of training.
         self.sizes = {name: p.numel() for name, p in model.named_parameters() if p.requires_grad}
+        self.undecayed = set(model.undecayed_parameters() if isinstance(model, Undecayed) else ())
         self.owners: dict[str, str | None] = dict.fromkeys(self.sizes)
         for group, config in configs.items():
             for name in select(config.match or group, list(self.sizes), f"groups.{group}.match"):

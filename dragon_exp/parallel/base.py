@@ -17,7 +17,7 @@ from dragon_exp.errors import UsageError
 from dragon_exp.lightning_internals import sync_tensor
 from dragon_exp.models.base import evaluating
 from dragon_exp.models.build import Values
-from dragon_exp.models.contracts import Staged
+from dragon_exp.models.contracts import Staged, require_intact
 from dragon_exp.optim.build import build_optimizer, muon_matrices
 from dragon_exp.optim.groups import Groups
 from dragon_exp.optim.optimizers import local
@@ -55,6 +55,8 @@ class Strategy(ParallelStrategy):
             raise UsageError(
                 "memory.recompute_every needs a model that offers stages(). Set it to 0."
             )
+        if config.memory.recompute_every:
+            require_intact(model, Staged, "memory.recompute_every")
 
     def prepare(self, objective: Objective, groups: Groups, values: Values | None = None) -> None:
         """Distribute the model and build its optimizer. `values` fills a model on meta.

@@ -218,6 +218,7 @@ class TensorConfig(ParallelConfig):
                 f"parallel={self.name} splits Dragon's neurons, and does not split "
                 f"{config.model.title}. Use parallel=fsdp."
             )
+        config.model.check_splittable(self.name)
         if not config.optimizer.takes_split_matrices:
             raise UsageError(
                 f"Under parallel={self.name} your optimizer would see parts of matrices, and "

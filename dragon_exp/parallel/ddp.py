@@ -8,7 +8,6 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from dragon_exp.config.custom import Custom
 from dragon_exp.parallel.base import Strategy
 from dragon_exp.parallel.buckets import GradientBuckets
 from dragon_exp.parallel.config import DdpConfig
@@ -33,7 +32,7 @@ class DdpStrategy(Strategy):
             return parameters
         self.gradient_divisor = self.layout.data
         # Without find_unused_parameters, DDP waits for a gradient of every parameter.
-        may_skip = isinstance(config.model, Custom) or isinstance(config.task, Custom)
+        may_skip = config.model.has_own_code or config.task.has_own_code
         may_skip |= any(g.freezes and not g.always_frozen for g in config.groups.values())
         self.runner = self._ddp = self.wrapper(
             self.objective,

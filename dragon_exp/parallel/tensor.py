@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from dragon_exp.config.layout import Layout
 from dragon_exp.config.schema import Config
-from dragon_exp.models.contracts import Share, Splittable
+from dragon_exp.models.contracts import Share, Splittable, require_intact
 from dragon_exp.optim.optimizers import local
 from dragon_exp.parallel.base import Strategy, require_of_layout
 from dragon_exp.parallel.collectives import Collectives, paired
@@ -29,6 +29,7 @@ class TensorStrategy(Strategy):
     def check_support(cls, config: Config, layout: Layout, model: nn.Module, task: Task) -> None:
         is_splittable = isinstance(model, Splittable)
         require_of_layout(is_splittable, layout, "a model that offers split_axes() and share")
+        require_intact(model, Splittable, f"parallel={layout.name}")
         share, options = cast(Splittable, model).share, cast(TensorConfig, config.parallel)
         options.check_split(layout.tensor, len(share.heads), len(share.neurons))
         super().check_support(config, layout, model, task)
@@ -68,6 +69,7 @@ class TensorStrategy(Strategy):
                 "gather": paired(peers.all_gather, peers.slice),
                 # `backward_passes` averages over the ranks; this factor turns that into a sum.
                 "per_token": paired(peers.identity, lambda gradient: gradient * peers.size),
+                "token_ranks": peers.size,
             }
         if cuts_heads:
             hooks["sum_over_head"] = paired(peers.all_reduce, peers.all_reduce)

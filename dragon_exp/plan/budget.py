@@ -113,7 +113,7 @@ class Budget:
         if self.as_given().captured:
             options.append({"trainer.capture": False})
         if config.memory.recompute_every != 1:
-            is_lean = config.model.has_neurons and not config.memory.recompute_every
+            is_lean = config.model.neuron_shape() and not config.memory.recompute_every
             options.append({"memory.lean": True} if is_lean else {"memory.recompute_every": 1})
         if not offloaded(config):
             options += [{"memory.offload": part} for part in config.parallel.offloadable]

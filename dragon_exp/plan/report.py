@@ -6,16 +6,14 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
-import torch
 from torch import nn
 
 from dragon_exp.config.layout import Layout, offloaded
 from dragon_exp.config.memory import is_autotuned
 from dragon_exp.config.schema import Config
-from dragon_exp.kernels.executors import choose_executor
 from dragon_exp.launch.resolve_config import fill_auto_keys, resolve_layout_and_precision
-from dragon_exp.launch.spec import state_layout
-from dragon_exp.models.contracts import Staged, Stateful
+from dragon_exp.launch.spec import executor_of, state_layout
+from dragon_exp.models.contracts import Staged, Stateful, offers
 from dragon_exp.models.dragon.lowbit.spec import describe_lowbit
 from dragon_exp.optim.build import apply_settings, build_optimizer, current_bases, settings_at
 from dragon_exp.optim.groups import Groups
@@ -38,8 +36,9 @@ def plan(config: Config, notes: Sequence[str] = ()) -> Report:
     config, machine = fill_auto_keys(config, RunFolder.of(config.run), None), machine_for(config)
     layout = resolve_layout_and_precision(config, machine)
     notes = [*notes, *assumptions(config, layout)]
-    tracer, executor = Tracer(config, blank_dataset(config)), _executor(config, layout)
-    model, budget = checked_model(config, layout, tracer), Budget(config, machine, tracer)
+    tracer = Tracer(config, blank_dataset(config))
+    model = checked_model(config, layout, tracer)
+    executor, budget = _executor(config, layout, model), Budget(config, machine, tracer)
     try:
         found, is_traced = budget.as_given(), True
         verdict = _budget_report(budget, found)
@@ -65,24 +64,22 @@ def plan(config: Config, notes: Sequence[str] = ()) -> Report:
         "sources": sources,
         "layout": _layout(layout, found.captured),
         "pipeline": _pipeline(config, layout, model),
-        "state_layout": _state(config, model),
+        "state_layout": _state(model),
         "lowbit": describe_lowbit(config, model),
         "schedule": _schedule(config, groups),
         "memory": [_memory(config, found, stage) for stage in range(len(found.usages))],
         "sent_bytes": [_named(MESSAGES, each.sent) for each in found.usages] if is_traced else None,
         "budget": verdict,
-        "notes": [*notes, *about_sources, *_caveats(config, layout)],
+        "notes": [*notes, *about_sources, *_caveats(config, layout, executor)],
     }
 
 
-def _executor(config: Config, layout: Layout) -> str | None:
+def _executor(config: Config, layout: Layout, model: nn.Module) -> str | None:
     """The executor that the run would use, with `auto` resolved."""
-    if config.model.executor is None:
-        return None
     with fake_mode(layout.accelerator):
-        name = choose_executor(config.model.executor, torch.device(layout.accelerator))
-    if layout.accelerator == "mps":  # the fake device would choose as a CPU does
-        config.model.executor = name
+        name, _ = executor_of(model, layout)
+    if layout.accelerator == "mps" and config.model.executor:
+        config.model.executor = name  # the fake device would choose as a CPU does
     return name
 
 
@@ -185,11 +182,11 @@ def _pipeline(config: Config, layout: Layout, model: nn.Module) -> Report | None
     return {"stages": stages, "bubble": bubble(rows)}
 
 
-def _state(config: Config, model: nn.Module) -> Report | None:
-    if not isinstance(model, Stateful):
+def _state(model: nn.Module) -> Report | None:
+    if not offers(model, Stateful):
         return None
     size = sum(layer.nbytes for layer in model.initial_state(1).layers)
-    return {**(state_layout(config, model) or {}), "bytes_per_row": size}
+    return {**(state_layout(model) or {}), "bytes_per_row": size}
 
 
 def _schedule(config: Config, groups: Groups) -> list[Report]:
@@ -238,13 +235,14 @@ def _named(names: Sequence[str], values: Any) -> dict[str, int]:
     return dict(zip(names, map(int, values), strict=True))
 
 
-def _caveats(config: Config, layout: Layout) -> list[str]:
+def _caveats(config: Config, layout: Layout, executor: str | None) -> list[str]:
     """Notes on what the trace leaves out."""
     is_probed = is_autotuned(config) and config.memory.budget_mb is None
+    is_compiled = config.trainer.compile or executor == "compiled"
     limits = {
         "The run's probes will choose the micro-batch, and this is for the largest. Set "
         "memory.budget_mb to plan for their choice.": is_probed,
-        "torch.compile is not traced: this is the uncompiled step.": config.trainer.compile,
+        "torch.compile is not traced: this is the uncompiled step.": is_compiled,
         config.parallel.plan_note: True,
         config.task.plan_note: True,
         "This is a CPU's step, with MPS's executor.": layout.accelerator == "mps",

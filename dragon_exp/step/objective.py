@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from dragon_exp.config.schema import Config
 from dragon_exp.data.contracts import Dataset
 from dragon_exp.hardware.devices import autocast
-from dragon_exp.models.contracts import Keyed
+from dragon_exp.models.contracts import Keyed, Tunable
 from dragon_exp.step.contracts import Loss, Number, PipelineTask, Task
 from dragon_exp.step.gradients import OWN_COUNT, MicroBatch, Sums
 from dragon_exp.step.recompute import run_stages
@@ -48,6 +48,10 @@ class Objective(nn.Module):
         # Not a submodule: a task's own tensors are neither trained nor sharded.
         vars(self)["task"] = task.to(device) if isinstance(task, nn.Module) else task
         self._keyed = isinstance(model, Keyed)
+        compiles_layer = isinstance(model, Tunable) and model.executor_on(device)[0] == "compiled"
+        if compiles_layer:  # earlier runs in this process may have used up torch's recompilations
+            torch.compiler.reset()
+        self.compiles = compile or compiles_layer
         self._loss = torch.compile(task.loss) if compile else task.loss
         self._run_stages = torch.compile(run_stages) if compile else run_stages
 

@@ -25,7 +25,7 @@ def run_stages(model: nn.Module, span: range, x: Tensor, inputs: Tensor, every: 
     for start in range(first, end, every):
         layers = partial(_chain, stages[start : min(start + every, end)])
         # A captured step cannot save the generator's state, and keyed dropout does not use it.
-        draws = not isinstance(model, Keyed)
+        draws = getattr(model, "draws", not isinstance(model, Keyed))
         x = checkpoint(layers, x, keys, use_reentrant=False, preserve_rng_state=draws)
     return _chain(stages[end : span.stop], x, keys)
 

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
 
-from dragon_exp.config.custom import Custom
 from dragon_exp.config.schema import Config
 from dragon_exp.hardware.devices import deterministic_kernels
 from dragon_exp.step.contracts import Committing
@@ -16,7 +15,7 @@ def is_deterministic(config: Config, accelerator: str) -> bool:
     """Resolve `trainer.deterministic`. When on, torch refuses nondeterministic operators."""
     if config.trainer.deterministic != "auto":
         return config.trainer.deterministic
-    own_code = isinstance(config.model, Custom) or isinstance(config.task, Custom)
+    own_code = config.model.has_own_code or config.task.has_own_code
     return accelerator != "mps" and not own_code
 
 

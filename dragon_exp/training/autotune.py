@@ -202,7 +202,7 @@ class _Prober:
     def _probe(self, strategy: Strategy, batches: Batches, size: int) -> Probe:
         if self._might_crash(size):
             return Probe(size, False)
-        if self.config.trainer.compile:
+        if strategy.objective.compiles:
             torch.compiler.reset()  # or a second shape would be compiled as a dynamic one
         if self.ranks.device.type == "cuda" and isinstance(strategy.optimizer, BuiltinOptimizer):
             strategy.optimizer.state.clear()  # so that it is allocated where the run's will be

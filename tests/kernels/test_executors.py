@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch._subclasses import FakeTensorMode
 
-from dragon_exp.kernels import dropout
+from dragon_exp.kernels import dropout, executors
 from dragon_exp.kernels.executors import choose_executor
 from dragon_exp.kernels.triton.gpu import Gpu
 from dragon_exp.models.contracts import State
@@ -264,16 +264,18 @@ def test_a_share_of_the_neurons_matches_dense(executor, device):
 
 
 @fast
-def test_half_precision_weights_have_their_gradients_summed_in_fp32(executor, device):
+def test_half_precision_weights_have_their_gradients_summed_in_fp32(executor, device, monkeypatch):
     case = Case(stateful=False, decay="none", layers=3)
     model, sums = case.model(executor, device, torch.bfloat16), []
-    layer = model.layer
+    neurons = executors.FAST[executor].neurons
 
-    def watched(v, inputs, state=None):
-        inputs.encoder.register_hook(sums.append)
-        return layer(v, inputs, state)
+    def watched(v, operands, state):
+        operands.encoder.register_hook(sums.append)
+        return neurons(v, operands, state)
 
-    model.layer = watched
+    monkeypatch.setitem(
+        executors.FAST, executor, executors.FAST[executor]._replace(neurons=watched)
+    )
     gradient = results(case, model)["encoder"]
     assert sums[0].dtype == torch.float32
     assert torch.equal(gradient, sums[0].bfloat16())

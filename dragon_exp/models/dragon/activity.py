@@ -26,5 +26,12 @@ def add_activity(totals: Tensor, model: Dragon, tokens: Tensor, state: State, pi
 
     for part in tokens.split(piece, dim=1):
         state = model.watch(part, state, observe)
-    for depth, rho in enumerate(state.layers):
-        squares[depth] += rho.float().square().sum((0, 3))
+    if has_neuron_state(model):
+        for depth, rho in enumerate(state.layers[:: len(state.layers) // model.n_layer]):
+            squares[depth] += rho.float().square().reshape(*rho.shape[:3], -1).sum((0, 3))
+
+
+def has_neuron_state(model: Dragon) -> bool:
+    """Whether each neuron has its own part of a layer's first state tensor. In a Mamba none has."""
+    first = next(iter(model.mixer.state_shapes().values()), {})
+    return list(first)[:2] == ["head", "neuron"]

@@ -17,6 +17,10 @@ from dragon_exp.models.dragon.lowbit.packing import effective_weights
 
 _DIMENSIONS = {"embed.weight": 2, "encoder": 3, "encoder_v": 3, "decoder": 2, "lm_head": 2}
 _FREQUENCIES = "attn.freqs"
+_LAYER_KEYS = (
+    *("decay", "residual", "mixer", "shifted_heads", "activation", "norm", "prenorm"),
+    *("weight_sets", "rope_base"),
+)
 DROPOUT = 0.1  # their default
 
 
@@ -61,10 +65,10 @@ def to_state_dict(
     problem = None
     if not isinstance(config, DragonConfig):
         problem = f"is a {config.name} model, not a Dragon"
-    elif config.decay != "none":
-        problem = f"has model.decay={config.decay}"
-    elif config.residual != "plain":
-        problem = f"has model.residual={config.residual}"
+    elif config.has_own_code:
+        problem = "has code of its own"
+    elif changed := [key for key in _LAYER_KEYS if config.is_set(key)]:
+        problem = f"has model.{changed[0]}={getattr(config, changed[0])}"
     elif config.quant.activations != "none":
         problem = f"has model.quant.activations={config.quant.activations}"
     elif config.n_neurons % config.n_embd:

@@ -16,7 +16,7 @@ from dragon_exp.config.layout import Layout
 from dragon_exp.config.schema import Config
 from dragon_exp.errors import UsageError
 from dragon_exp.hardware.devices import DTYPES
-from dragon_exp.models.contracts import Staged, Summarizing
+from dragon_exp.models.contracts import Staged, Summarizing, require_intact
 from dragon_exp.parallel.base import Strategy, require_of_layout
 from dragon_exp.parallel.config import PipelineConfig
 from dragon_exp.parallel.pipeline.summaries import SummaryCache, held_counts
@@ -54,6 +54,7 @@ class PipelineStrategy(Strategy):
             (isinstance(task, PipelineTask), "a task that offers inputs() and score()"),
         ):
             require_of_layout(holds, layout, need)
+        require_intact(model, Staged, f"parallel={layout.name}")
         if cast(PipelineConfig, config.parallel).cache_summaries:
             return
         if layout.virtual == 1:
@@ -61,7 +62,7 @@ class PipelineStrategy(Strategy):
                 f"parallel.cache_summaries has no effect under parallel={layout.name}, where a "
                 "rank gets each summary once anyway. Remove it, or use parallel=interleaved."
             )
-        if not isinstance(model, Summarizing):
+        if not isinstance(model, Summarizing) or not model.summaries_after(layers):
             raise UsageError(
                 "parallel.cache_summaries has no effect on a model without summaries. Remove it, "
                 "or set model.residual=block_attention."

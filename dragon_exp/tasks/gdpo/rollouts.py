@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from dragon_exp.data.reading.tokenizers import Tokenizer
 from dragon_exp.kernels.layer import wide
-from dragon_exp.models.contracts import Replayable, Stateful
+from dragon_exp.models.contracts import Replayable, Stateful, offers
 from dragon_exp.tasks.lm.generation import PREFILL, Sampling, with_tensor_position
 
 # Each pass gives logits [B, vocab], and the rows that have no more prompt to read.
@@ -77,10 +77,10 @@ def model_passes(
     model: nn.Module, rows: list[list[int]], device: torch.device, lockstep: bool
 ) -> Iterator[Passes]:
     """The model's passes over `rows`. The caller appends the sampled tokens between passes."""
-    if lockstep or not isinstance(model, Stateful):
+    if lockstep or not offers(model, Stateful):
         yield _full_passes(model, rows, device)
     else:
-        with model.constant_weights() if isinstance(model, Replayable) else nullcontext():
+        with model.constant_weights() if offers(model, Replayable) else nullcontext():
             yield _passes_with_state(model, rows, device)
 
 
@@ -97,12 +97,12 @@ def _passes_with_state(model: Stateful, rows: list[list[int]], device: torch.dev
         logits, state = model.advance(piece, state)
     logits = logits[:, -1][owners]
     state = state._replace(layers=tuple(layer[owners] for layer in state.layers))
-    if isinstance(model, Replayable):
+    if offers(model, Replayable):
         state = with_tensor_position(state, device)
     while True:
         yield logits, [index for index, row in enumerate(rows) if len(row) == position]
         column = torch.tensor([row[position : position + 1] or [0] for row in rows]).to(device)
-        if isinstance(model, Replayable):
+        if offers(model, Replayable):
             logits = model.advance_(column, state)
         else:
             logits, state = model.advance(column, state)

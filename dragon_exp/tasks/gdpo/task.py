@@ -12,7 +12,7 @@ from dragon_exp.config.schema import Config
 from dragon_exp.data.contracts import IGNORE
 from dragon_exp.errors import UsageError
 from dragon_exp.hardware.devices import to_device
-from dragon_exp.models.contracts import Stateful
+from dragon_exp.models.contracts import Stateful, offers
 from dragon_exp.runs.folder import check_format
 from dragon_exp.seeds import derive_seed
 from dragon_exp.step.contracts import Host, Loss, Metric
@@ -74,7 +74,7 @@ class Gdpo:
         length = self.examples.longest_prompt + self.limit - 1
 
         def read(model: nn.Module) -> None:
-            has_state = isinstance(model, Stateful) and not self.lockstep
+            has_state = offers(model, Stateful) and not self.lockstep
             width = self.examples.longest_prompt if has_state else length
             rows = [[row // self.options.group_size] * width for row in range(size)]
             with model_passes(model, rows, device, self.lockstep) as steps:

@@ -55,6 +55,11 @@ class NeuronsConfig(CallbackConfig):
                 f"{key} reads Dragon's neurons, and the model is {config.model.name}. "
                 "Remove the callback, or choose a Dragon."
             )
+        if config.parallel.is_pipeline and getattr(config.model, "weight_sets", 1) > 1:
+            raise UsageError(
+                f"{key} runs all layers on one rank, and in a pipeline with model.weight_sets no "
+                "rank has all weights. Remove the callback, or use parallel=fsdp."
+            )
         if not config.task.predicts_text:
             raise UsageError(
                 f"{key} reads the training windows of task=lm or lm_stream, and the task is "

@@ -12,7 +12,7 @@ from dragon_exp.data.reading.tokenizers import Tokenizer
 from dragon_exp.errors import UsageError
 from dragon_exp.hardware.devices import autocast
 from dragon_exp.hardware.graphs import GraphedFunction
-from dragon_exp.models.contracts import Replayable, State, Stateful
+from dragon_exp.models.contracts import Replayable, State, Stateful, offers
 
 PREFILL = 1024  # prompt tokens read at once
 CHUNK = 64  # tokens that a GPU writes before the host fetches them
@@ -63,7 +63,7 @@ class _Sampler:
 
     def __init__(self, model: Stateful, rows: int, sampling: Sampling, device: torch.device):
         self.model, self.sampling = model, sampling
-        self.in_place = isinstance(model, Replayable)
+        self.in_place = offers(model, Replayable)
         self.state = model.initial_state(rows)
         if self.in_place:
             self.state = with_tensor_position(self.state, device)
@@ -122,10 +122,10 @@ def generate(
     """
     device, rows = prompts.device, len(prompts)
     generator = torch.Generator().manual_seed(sampling.seed)
-    sampler = _Sampler(model, rows, sampling, device) if isinstance(model, Stateful) else None
+    sampler = _Sampler(model, rows, sampling, device) if offers(model, Stateful) else None
     context, room = prompts[:, -(window or 0) :], 0
     with ExitStack() as stack:
-        if isinstance(model, Replayable):
+        if offers(model, Replayable):
             with autocast(device, precision):
                 stack.enter_context(model.constant_weights())
         while count:

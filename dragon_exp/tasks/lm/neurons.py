@@ -5,9 +5,11 @@ from typing import Any, cast
 import numpy as np
 from torch import Tensor, nn
 
+from dragon_exp.data.contracts import Dataset
+from dragon_exp.errors import UsageError
 from dragon_exp.hardware.devices import widest_float
-from dragon_exp.models.dragon.activity import add_activity, empty_activity
-from dragon_exp.models.dragon.config import DragonConfig
+from dragon_exp.models.contracts import Watched, require_intact
+from dragon_exp.models.dragon.activity import add_activity, empty_activity, has_neuron_state
 from dragon_exp.models.dragon.model import Dragon
 from dragon_exp.runs.media import Histogram
 from dragon_exp.tasks.lm.config import NeuronsConfig
@@ -24,6 +26,14 @@ class Neurons(StepCallback):
 
     def __init__(self, name: str, config: NeuronsConfig) -> None:
         self.config = config
+
+    def check_before_launch(self, model: nn.Module, dataset: Dataset) -> None:
+        if not isinstance(model, Watched):
+            raise UsageError(
+                f"callbacks=neurons reads Dragon's neurons, and {type(model).__name__} is not a "
+                "subclass of dragon_exp.Dragon. Remove the callback."
+            )
+        require_intact(model, Watched, "callbacks=neurons")
 
     def on_step_end(self) -> None:
         module, strategy, every = self.module, self.strategy, self.config.every
@@ -46,7 +56,7 @@ class Neurons(StepCallback):
         module, own, ranks = self.module, self.strategy.rows, self.strategy.layout.tensor
         dragon, task = cast(Dragon, model), module.objective.task
         piece = -(-PIECE // ranks) * ranks  # `sequence_parallel` splits a piece among the ranks
-        config = cast(DragonConfig, module.config.model)
+        config = dragon.options
         size = max(1, ELEMENTS // (config.n_neurons * max(piece, config.n_layer * config.n_embd)))
         count = 0
         for start in range(0, len(own), size):
@@ -68,17 +78,19 @@ class Neurons(StepCallback):
             "active": active.mean(1),
             "gated": gated.mean(1),
             "dead": (active == 0).mean(1),
-            "state_norm": np.sqrt(squares.sum(1)),
         }
+        if has_state := has_neuron_state(cast(Dragon, self.module.model)):
+            layers["state_norm"] = np.sqrt(squares.sum(1))
         for name, values in layers.items():
             self.module.log(f"neurons/{name}", float(values.mean()))
             for depth, value in enumerate(values.tolist()):
                 self.module.log(f"neurons/{name}/{depth}", value)
         for depth, (rates, norms) in enumerate(zip(active, np.sqrt(squares), strict=True)):
             self.module.media[f"neurons/firing_rates/{depth}"] = _histogram(rates, 1)
-            norms = norms[np.isfinite(norms)]
-            top = norms.max(initial=0) or 1
-            self.module.media[f"neurons/state_norms/{depth}"] = _histogram(norms, top)
+            if has_state:
+                norms = norms[np.isfinite(norms)]
+                top = norms.max(initial=0) or 1
+                self.module.media[f"neurons/state_norms/{depth}"] = _histogram(norms, top)
 
 
 def _histogram(values: np.ndarray, top: float) -> Histogram:

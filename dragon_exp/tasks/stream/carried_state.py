@@ -8,6 +8,7 @@ parts of those shards that overlap its own ranges.
 import json
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import safe_open
@@ -64,9 +65,15 @@ def load_carried(strategy: Strategy, checkpoint: Checkpoint) -> Packed:
 def _shard_ranges(strategy: Strategy) -> list[range]:
     """This rank's range of rows, and of heads and neurons if the model can be split along them."""
     model = strategy.objective.model
-    if not isinstance(model, Splittable):
+    if not isinstance(model, Splittable) or not has_neuron_axes(model):
         return [strategy.rows]
     return [strategy.rows, model.share.heads, model.share.neurons]
+
+
+def has_neuron_axes(model: Any) -> bool:
+    """Whether every tensor of a `Splittable` model's state is [rows, heads, neurons, ...]."""
+    axes = (len(model.share.heads), len(model.share.neurons))
+    return all(x.shape[1:3] == axes for x in model.initial_state(1).layers)
 
 
 def _overlap(a: range, b: range) -> range:

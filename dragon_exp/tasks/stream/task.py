@@ -15,14 +15,19 @@ from dragon_exp.data.text import TextDataset
 from dragon_exp.errors import RunError, UsageError
 from dragon_exp.hardware.devices import to_device
 from dragon_exp.kernels.layer import wide
-from dragon_exp.models.contracts import Splittable, State, Stateful
+from dragon_exp.models.contracts import Splittable, State, Stateful, offers, require_intact
 from dragon_exp.models.dragon.lowbit.state_codec import pack_state, unpack_state
 from dragon_exp.parallel.base import Strategy
 from dragon_exp.runs.checkpoints import Checkpoint
 from dragon_exp.runs.console import log
 from dragon_exp.step.contracts import Host, Loss
 from dragon_exp.tasks.lm.task import LanguageModeling
-from dragon_exp.tasks.stream.carried_state import Packed, load_carried, snapshot_carried
+from dragon_exp.tasks.stream.carried_state import (
+    Packed,
+    has_neuron_axes,
+    load_carried,
+    snapshot_carried,
+)
 from dragon_exp.tasks.stream.config import StreamConfig
 
 _score = LanguageModeling().score
@@ -56,24 +61,24 @@ class StreamedLanguageModeling:
                 f"task=lm_stream carries a model's state, and {type(model).__name__} offers no "
                 "initial_state(rows) and advance(tokens, state). Add them, or use task=lm."
             )
+        require_intact(model, Stateful, "task=lm_stream")
         if config.memory.recompute_every and not hasattr(model, "recompute_every"):
             raise UsageError(
                 "memory.recompute_every acts on a model's stages, and task=lm_stream calls its "
                 "advance. Set it to 0, and lower task.chunk to save memory."
             )
-        if isinstance(model, Splittable):  # checkpoints shard the state along these axes
-            axes = (len(model.share.heads), len(model.share.neurons))
-            if any(x.shape[1:3] != axes for x in model.initial_state(1).layers):
-                raise UsageError(
-                    "task=lm_stream needs a model that offers split_axes() to keep its state as "
-                    "[rows, heads, neurons, ...]. Change its shape, or use task=lm."
-                )
+        if layout.tensor > 1 and offers(model, Splittable) and not has_neuron_axes(model):
+            raise UsageError(  # checkpoints shard the state along these axes
+                "task=lm_stream needs a model that offers split_axes() to keep its state as "
+                "[rows, heads, neurons, ...]. Change its shape, or use task=lm."
+            )
         if config.parallel.sequence_parallel and self.chunk % layout.tensor:
             raise UsageError(
                 f"With parallel.sequence_parallel, task.chunk ({self.chunk}) must be a "
                 f"multiple of parallel.tensor_size ({layout.tensor}). Change either."
             )
-        if getattr(config.model, "decay", None) == "none" and not self.options.stretch:
+        memory = getattr(config.model, "mixer", None), getattr(config.model, "decay", None)
+        if memory == ("linear", "none") and not self.options.stretch:
             log.warning(
                 "With model.decay=none the state never fades, and a long stretch is learned "
                 "poorly. Set model.decay=alibi, or a short task.stretch."

@@ -22,7 +22,7 @@ class Freezing(StepCallback):
         if frozen == self.frozen:
             return
         self.strategy.set_trainable(groups.trainable(step))
-        if self.module.config.trainer.compile:
+        if self.module.objective.compiles:
             torch.compiler.reset()  # torch 2.11 would keep a graph with the old set's gradients
         changes = [
             f"{'froze' if group in frozen else 'thawed'} {group} ({_brief(groups.members(group))})"

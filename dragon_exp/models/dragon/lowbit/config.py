@@ -35,6 +35,10 @@ class QuantConfig:
         chosen = {name: getattr(self, name) or self.weights for name in MATRICES}
         return {name: kind for name, kind in chosen.items() if kind != "none"}
 
+    @property
+    def codes_activations(self) -> bool:
+        return self.activations != "none" or self.saved != "none"
+
     def check(self, task: TaskConfig) -> None:
         if self.scale == "head" and not set(self.formats.values()) & set(MEAN_SCALED):
             raise UsageError(

@@ -18,7 +18,7 @@ def describe_lowbit(config: Config, model: nn.Module) -> dict[str, Any] | None:
     master = {name: parameter.nbytes for name, parameter in model.named_parameters()}
     packed = master | {name: packed_bytes(config.model, name) for name in quant.formats}
     layers = cast(Stateful, model).initial_state(1).layers
-    parts = pack_state(layers[0], quant.state)
+    parts = [part for layer in layers for part in pack_state(layer, quant.state)]
     return {
         "weights": {
             name: {
@@ -26,10 +26,11 @@ def describe_lowbit(config: Config, model: nn.Module) -> dict[str, Any] | None:
                 "master_bytes": master[name],
                 "packed_bytes": packed[name],
             }
-            for name in MATRICES
+            for name in master
+            if name.rpartition(".")[2] in MATRICES
         },
         **{key: getattr(quant, key) for key in ("scale", "activations", "saved", "state")},
         "master_bytes": sum(master.values()),
         "packed_bytes": sum(packed.values()),
-        "state_bytes_per_row": len(layers) * sum(part.nbytes for part in parts),
+        "state_bytes_per_row": sum(part.nbytes for part in parts),
     }

@@ -1,0 +1,21 @@
+"""The chunked form of a memory that decays by one factor a head and token.
+
+For each token: ρ ← e^ℓ ρ, then o = q · ρ, then ρ ← ρ + kᵀ v. So a token does not read itself.
+"""
+
+from torch import Tensor
+
+
+def scan(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, rho: Tensor) -> tuple[Tensor, Tensor]:
+    """o [B, H, T, D] and the new ρ [B, H, n, D]. q and k are [B, H, T, n], and ℓ [B, H, T, 1]."""
+    total = log_decay.cumsum(-2)
+    last = total[..., -1:, :]
+    o = attend(q, k, v, log_decay) + total.exp() * (q @ rho)
+    return o, last.exp() * rho + k.mT @ ((last - total).exp() * v)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor) -> Tensor:
+    """What each token reads of the earlier tokens in its own chunk."""
+    total = log_decay.cumsum(-2)
+    # Above the diagonal the exponent is positive and could overflow, so it is masked first.
+    return ((q @ k.mT) * (total - total.mT).tril(-1).exp()).tril(-1) @ v
