@@ -384,7 +384,8 @@ class Experiment(LightningModule):
         """The state to checkpoint: whatever cannot be computed from the config and the step."""
         task, stop = self.objective.task, self.stop
         ended_early = stop and stop.status == "finished" and stop.reason != "max_steps"
-        seen = self.trainer.callback_metrics if self._has_callbacks else {}
+        # Lightning forgets the metrics of its sanity check, which is step 0's validation.
+        seen = self.trainer.callback_metrics if self._has_callbacks and self.step else {}
         return {
             "callback_metrics": {k: float(x) for k, x in seen.items() if x.numel() == 1},
             "over_epoch": self.metric_log.over_epoch,

@@ -269,6 +269,10 @@ class EachEpochWeightAveraging(WeightAveraging):
         module.log("own/step", float(trainer.global_step))
 
 
+class Mean(WeightAveraging):
+    """Its name does not show that it changes the result."""
+
+
 class HandwrittenAverage(Callback):
     """Keeps tensors like the parameters, and saves them in place of the weights."""
 

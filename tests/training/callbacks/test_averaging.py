@@ -122,6 +122,14 @@ def test_a_callback_may_replace_the_weights_and_keep_sharded_state(lab, layout):
     assert_close(run.tensors("training"), dict(plain.model.state_dict()))
 
 
+@pytest.mark.slow
+def test_an_average_that_the_checkpoint_lacks_starts_anew(lab):
+    lab.train(*REGRESSION, "trainer.stop_at=11")
+    run = lab.train(*REGRESSION, *callback("Mean"))
+    assert "the average starts anew" in (run.path / "train.log").read_text()
+    assert_close(run.tensors(), run.tensors("training"))
+
+
 def test_the_average_is_part_of_the_result(lab):
     lab.train(*REGRESSION, *EMA, "trainer.stop_at=1")
     for changed in ([], callback("EMAWeightAveraging", decay=0.9)):

@@ -98,6 +98,12 @@ def test_callbacks_resume_exactly_from_any_point(lab, shared_lab):
     assert run.series("own/epoch") == {5: 0, 10: 1, 12: 2}
 
 
+def test_a_run_that_stopped_after_step_zeros_validation_forgets_its_metrics(lab):
+    own = [*REGRESSION, *callback("Noise"), "data.batch_size=12", "trainer.max_steps=2"]
+    assert lab.train(*own, *fault("SIGTERM", 0, validating=True)).checkpoints == ["step-00000000"]
+    assert_identical(lab.train(*own), lab.train(*own, name="whole"))
+
+
 @pytest.mark.parametrize("layout", [pytest.param("ddp", marks=pytest.mark.slow), "fsdp"])
 def test_hooks_act_on_several_ranks_and_across_layouts(lab, shared_lab, layout):
     own = [*REGRESSION, *callback("Tuner"), *callback("Statistics", sync=True)]
