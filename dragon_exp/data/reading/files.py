@@ -28,6 +28,14 @@ _FORMATS: dict[str, Format] = {
 }
 _CONTROLS = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
 _STRAY = "\udfff"  # no decoder gives a lone surrogate, so this one can stand for a bad byte
+# How such files start, when they are read as UTF-8.
+_SIGNATURES = {
+    f"\x1f{_STRAY}\x08": ".gz",
+    f"({_STRAY}/{_STRAY}": ".zst",
+    f"{_STRAY}7zXZ\0": ".xz",
+    "BZh91AY&SY": ".bz2",
+    "PAR1\x15": ".parquet",
+}
 _LEAVE_OUT = "leave it out with a glob such as 'texts/**/*.txt'"
 
 
@@ -143,6 +151,9 @@ def refuse_wrong_encoding(report: Report, encoding: str, unread: int = 0) -> Non
 
 
 def _refuse_binary(start: str, file: File, encoding: str) -> None:
+    for signature, suffix in _SIGNATURES.items():
+        if start.startswith(signature):
+            raise UsageError(f"{file} is a {suffix} file, not text. Add {suffix} to its name.")
     if "\0" not in start or len(_CONTROLS.findall(start)) <= max(2, len(start) // 100):
         return
     has_mark = start.startswith((_STRAY * 2, "ÿþ", "þÿ"))

@@ -6,6 +6,8 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import sentencepiece
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
@@ -53,6 +55,11 @@ def ids(path=None, **keys):
 
 def text_of(path=None, **keys):
     return bytes(ids(path, **keys)).decode()
+
+
+def parquet(texts):
+    pq.write_table(pa.table({"text": texts}), stream := io.BytesIO(), row_group_size=7)
+    return stream.getvalue()
 
 
 def llm_c(tokens, magic=20240520, version=1, dtype="<u2"):

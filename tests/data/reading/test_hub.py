@@ -3,7 +3,6 @@
 import gzip
 import hashlib
 import http.server
-import io
 import json
 import re
 import socket
@@ -13,11 +12,10 @@ from types import SimpleNamespace
 from urllib.parse import unquote, urlsplit
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 
 from dragon_exp import UsageError
-from tests.data.reading.samples import LINES, corpora, text_of
+from tests.data.reading.samples import LINES, corpora, parquet, text_of
 
 NAME, COMMIT, TOKEN = "owner/tales", "c" * 40, "hf_made_up"
 JOINED = "\n\n".join(LINES)
@@ -127,11 +125,6 @@ def hub(monkeypatch, tmp_path):
         server.shutdown()
     HfFileSystem.clear_instance_cache()
     assert others == []
-
-
-def parquet(texts):
-    pq.write_table(pa.table({"text": texts}), stream := io.BytesIO(), row_group_size=7)
-    return stream.getvalue()
 
 
 JSON_LINES = "".join(json.dumps({"text": line}) + "\n" for line in LINES).encode()

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from dragon_exp import UsageError
 from dragon_exp.data.reading import files
-from tests.data.reading.samples import DOCUMENTS, LINES, STORY, corpora, ids, put, text_of
+from tests.data.reading.samples import DOCUMENTS, LINES, STORY, corpora, ids, parquet, put, text_of
 
 JOINED = "\n\n".join(LINES[:40])
 JSON_LINES = "".join(json.dumps(record) + "\n" for record in DOCUMENTS)
@@ -45,6 +45,7 @@ FORMS = {
     "two_frames.jsonl.zstd": zstd(JSON_LINES[:99]) + zstd(JSON_LINES[99:]),
     "a.json.bz2": bz2.compress(json.dumps(DOCUMENTS).encode()),
     "a.txt.xz": lzma.compress(JOINED.encode()),
+    "a.parquet": parquet(LINES[:40]),
     "a.csv": table(ROWS),
     "a.CSV.gz": gzip.compress(table(ROWS, quoting=csv.QUOTE_ALL).encode()),
     "excel.csv": "\ufeffsep=;\r\n" + table(ROWS, delimiter=";") + ";\r\n\r\n",
@@ -180,6 +181,13 @@ def test_a_run_says_once_what_was_replaced(lab, capsys):
     for name in ("first", "cached"):
         lab.train(f"data.path={file}", "trainer.max_steps=1", name=name)
         assert "".join(capsys.readouterr()).count("replaced by U+FFFD: 1,") == 1
+
+
+@pytest.mark.parametrize("name", ["a.CSV.gz", "a.jsonl.zst", "a.json.bz2", "a.txt.xz", "a.parquet"])
+def test_a_missing_suffix_is_named(name):
+    stem, _, suffix = name.rpartition(".")
+    with pytest.raises(UsageError, match=f"Add .{suffix} to its name"):
+        ids(put(stem, FORMS[name]))
 
 
 BINARY = bytes(range(256)) * 8
