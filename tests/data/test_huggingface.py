@@ -1,4 +1,4 @@
-"""Hugging Face data sets and Parquet files, from this disk. The hub is never asked."""
+"""Hugging Face data sets and Parquet files, from this disk. reading/test_hub.py has the hub."""
 
 import json
 import os

@@ -74,6 +74,7 @@ def trained_bpe(
                 configs, texts, held, vocab_size, special, chat_template
             )
             write_json(file, {"sha256": _hash(tokenizer), "tokenizer": tokenizer.definition})
+            tokenizer.is_just_trained = True
     if tokenizer.vocab_size < vocab_size:
         say(
             f"The training text gives only {tokenizer.vocab_size:,} tokens, so the vocabulary has "

@@ -169,7 +169,7 @@ def _cached(source: _Source, config: TextConfig, tokenizer: Tokenizer) -> Corpus
                     log.info(f"Tokenizing {source.title}")
                     _build(folder, source, tokenizer, cache)
     tokens, learned = _map(folder / "tokens", _dtype(tokenizer)), _map(folder / "learned", "bool")
-    meta = read_json(folder / "meta.json")
+    meta, was_cached = read_json(folder / "meta.json"), was_cached and not tokenizer.is_just_trained
     for note in meta.get("notes", ()):
         say(note)
     return Corpus(tokens, learned if len(learned) else None, meta["digest"], folder, was_cached)

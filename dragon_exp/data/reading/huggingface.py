@@ -160,4 +160,6 @@ def _reading(what: str) -> Iterator[None]:
         reason = " ".join(str(error).split())[:400].rstrip(".") or type(error).__name__
         if reason.startswith("Config name is missing"):
             reason = "set data.dataset_config. " + reason.partition(" Example")[0]
+        elif reason.startswith("No (supported) data files"):
+            reason += ". To read a folder's files as they are, give it as data.path"
         raise UsageError(f"Cannot read {what}: {reason}.") from None

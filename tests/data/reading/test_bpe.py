@@ -60,7 +60,9 @@ def test_a_separator_in_angle_brackets_is_one_token():
 
 def test_it_is_cached_and_the_same_every_time(said):
     first = trained(put("a.txt", STORY), cache_dir="cache")
-    assert trained(put("moved.txt", STORY), cache_dir="cache").fingerprint == first.fingerprint
+    second = trained(put("moved.txt", STORY), cache_dir="cache")
+    assert second.fingerprint == first.fingerprint
+    assert [data.prepare_cache("cpu")["cached"] for data in (first, second)] == [False, True]
     assert said.count("Training a BPE of 300 tokens") == 1
     [file] = Path("cache/bpe").glob("*.json")
     file.write_text(file.read_text().replace("the", "teh"))

@@ -64,6 +64,9 @@ def test_a_data_sets_folder_keeps_its_splits_apart(offline):
     assert names_in(None, dataset="data") == ["other.jsonl trainSet.jsonl", ""]
     keys = {"dataset": "data", "val_path": "data/other.jsonl"}
     assert names_in(None, **keys) == ["trainSet.jsonl", "other.jsonl"]
+    put("notes/a.md", "a")
+    with pytest.raises(UsageError, match=r"give it as data\.path"):
+        text_of(dataset="notes")
 
 
 def test_the_validation_text_is_not_trained_on_under_any_name(said):
