@@ -64,7 +64,7 @@ def test_a_data_sets_folder_keeps_its_splits_apart(offline):
     assert names_in(None, dataset="data") == ["other.jsonl trainSet.jsonl", ""]
     keys = {"dataset": "data", "val_path": "data/other.jsonl"}
     assert names_in(None, **keys) == ["trainSet.jsonl", "other.jsonl"]
-    put("notes/a.md", "a")
+    put("notes/a.py", "a")
     with pytest.raises(UsageError, match=r"give it as data\.path"):
         text_of(dataset="notes")
 
