@@ -16,7 +16,7 @@ from dragon_exp.config.schema import Config
 from dragon_exp.data.config import TextConfig
 from dragon_exp.data.reading import blocks, corpus
 from dragon_exp.data.reading.downloads import refuse_downloads
-from dragon_exp.data.reading.fields import Piece
+from dragon_exp.data.reading.formats.fields import Piece
 from dragon_exp.data.reading.tokenizers import ByteTokenizer
 from dragon_exp.errors import UsageError
 from tests.support import Run, assert_identical

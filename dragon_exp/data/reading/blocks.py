@@ -6,12 +6,12 @@ from pathlib import Path
 
 from dragon_exp.data.chat.conversations import Conversation
 from dragon_exp.data.config import TextConfig, unescape
-from dragon_exp.data.reading.documents import file_documents, formats_of, split_documents
 from dragon_exp.data.reading.encoding import encode_documents
-from dragon_exp.data.reading.fields import Block, Document
+from dragon_exp.data.reading.formats.documents import file_documents, formats_of, split_documents
+from dragon_exp.data.reading.formats.fields import Block, Document
+from dragon_exp.data.reading.formats.token_files import refuse_foreign_tokens, stored_tokens
 from dragon_exp.data.reading.report import Report
 from dragon_exp.data.reading.splits import dataset_files
-from dragon_exp.data.reading.token_files import refuse_foreign_tokens, stored_tokens
 from dragon_exp.data.reading.tokenizers import Tokenizer
 from dragon_exp.errors import UsageError
 

@@ -17,11 +17,12 @@ from numpy.typing import NDArray
 from dragon_exp.data.config import READER_VERSION, TextConfig
 from dragon_exp.data.reading import version1
 from dragon_exp.data.reading.blocks import file_blocks, split_blocks
-from dragon_exp.data.reading.documents import refuse_unused_keys
-from dragon_exp.data.reading.fields import Block
-from dragon_exp.data.reading.files import format_of, suffix_of
 from dragon_exp.data.reading.finding import find_files
-from dragon_exp.data.reading.huggingface import local_folder
+from dragon_exp.data.reading.formats.documents import refuse_unused_keys
+from dragon_exp.data.reading.formats.fields import Block
+from dragon_exp.data.reading.formats.files import format_of, suffix_of
+from dragon_exp.data.reading.formats.huggingface import local_folder
+from dragon_exp.data.reading.formats.token_files import index_header, refuse_other_vocabulary
 from dragon_exp.data.reading.report import Report, say, showing_progress
 from dragon_exp.data.reading.sources import (
     LARGE,
@@ -32,7 +33,6 @@ from dragon_exp.data.reading.sources import (
     sha256,
 )
 from dragon_exp.data.reading.splits import corpus_files, validation_files
-from dragon_exp.data.reading.token_files import index_header, refuse_other_vocabulary
 from dragon_exp.data.reading.tokenizers import Tokenizer
 from dragon_exp.errors import UsageError
 from dragon_exp.runs.console import log

@@ -16,7 +16,7 @@ from dragon_exp.data.reading.choose_tokenizer import (
     stored_template,
 )
 from dragon_exp.data.reading.corpus import has_split
-from dragon_exp.data.reading.huggingface import local_folder
+from dragon_exp.data.reading.formats.huggingface import local_folder
 from dragon_exp.data.reading.sources import is_downloaded
 from dragon_exp.errors import UsageError
 from dragon_exp.runs.stored import StoredModel

@@ -16,7 +16,7 @@ import numpy as np
 
 from dragon_exp.data.chat.conversations import Conversation
 from dragon_exp.data.chat.template import compiled
-from dragon_exp.data.reading.fields import Block, Document, Piece
+from dragon_exp.data.reading.formats.fields import Block, Document, Piece
 from dragon_exp.data.reading.tokenizers import Span, Tokenizer, cores
 from dragon_exp.errors import UsageError
 

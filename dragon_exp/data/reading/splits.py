@@ -9,9 +9,9 @@ from pathlib import Path
 
 from dragon_exp.data.config import VOCABULARY_FILE, FilesConfig, TextConfig
 from dragon_exp.data.reading import version1
-from dragon_exp.data.reading.files import File, compression_of, format_of, suffix_of
 from dragon_exp.data.reading.finding import find_files
-from dragon_exp.data.reading.huggingface import local_folder
+from dragon_exp.data.reading.formats.files import File, compression_of, format_of, suffix_of
+from dragon_exp.data.reading.formats.huggingface import local_folder
 from dragon_exp.data.reading.report import say
 from dragon_exp.data.reading.sources import cache_folder, content_hash, download
 from dragon_exp.errors import UsageError

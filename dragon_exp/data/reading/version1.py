@@ -16,13 +16,13 @@ import numpy as np
 from dragon_exp.config.paths import user_path
 from dragon_exp.data.config import FilesConfig, TextConfig, unescape
 from dragon_exp.data.reading.encoding import Chunk, encode_chunks
-from dragon_exp.data.reading.fields import Block, Piece, missing_fields
-from dragon_exp.data.reading.files import format_of, opened, text_blocks
 from dragon_exp.data.reading.finding import find_files
-from dragon_exp.data.reading.huggingface import open_split, parquet_records
-from dragon_exp.data.reading.json_records import Record, json_records
+from dragon_exp.data.reading.formats.fields import Block, Piece, missing_fields
+from dragon_exp.data.reading.formats.files import format_of, opened, text_blocks
+from dragon_exp.data.reading.formats.huggingface import open_split, parquet_records
+from dragon_exp.data.reading.formats.json_records import Record, json_records
+from dragon_exp.data.reading.formats.token_files import refuse_foreign_tokens
 from dragon_exp.data.reading.report import Report
-from dragon_exp.data.reading.token_files import refuse_foreign_tokens
 from dragon_exp.data.reading.tokenizers import Tokenizer
 from dragon_exp.errors import UsageError
 

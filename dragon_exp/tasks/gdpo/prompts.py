@@ -10,7 +10,7 @@ from typing import Any, cast
 from dragon_exp.config.schema import Config
 from dragon_exp.data.order import locate
 from dragon_exp.data.reading.finding import find_files
-from dragon_exp.data.reading.json_records import json_lines
+from dragon_exp.data.reading.formats.json_records import json_lines
 from dragon_exp.data.reading.splits import split_files
 from dragon_exp.data.reading.tokenizers import Tokenizer, tokenizer_for
 from dragon_exp.errors import UsageError

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dragon_exp import UsageError
-from dragon_exp.data.reading import files
+from dragon_exp.data.reading.formats import files
 from tests.data.reading.samples import DOCUMENTS, LINES, STORY, corpora, ids, parquet, put, text_of
 
 JOINED = "\n\n".join(LINES[:40])

@@ -18,7 +18,7 @@ import dragon_exp
 from benchmarks import tokenizing
 from dragon_exp import UsageError
 from dragon_exp.data.reading import bpe, encoding, report
-from dragon_exp.data.reading.fields import Piece
+from dragon_exp.data.reading.formats.fields import Piece
 from dragon_exp.data.reading.tokenizers import load_tokenizer, restore_tokenizer
 from tests.data.reading.samples import (
     DOCUMENTS,

@@ -11,9 +11,9 @@ from typing import IO, Any
 
 from dragon_exp.config.paths import user_path
 from dragon_exp.data.config import TextConfig
-from dragon_exp.data.reading.fields import wanted_fields
-from dragon_exp.data.reading.files import File, format_of, suffix_of
-from dragon_exp.data.reading.json_records import Record
+from dragon_exp.data.reading.formats.fields import wanted_fields
+from dragon_exp.data.reading.formats.files import File, format_of, suffix_of
+from dragon_exp.data.reading.formats.json_records import Record
 from dragon_exp.data.reading.report import Report
 from dragon_exp.errors import UsageError, suggest
 

@@ -5,17 +5,17 @@ from itertools import chain, islice
 from pathlib import Path
 
 from dragon_exp.data.config import Format, TextConfig
-from dragon_exp.data.reading.csv_records import csv_records, has_fields
-from dragon_exp.data.reading.fields import Document, Piece, document_of, wanted_fields
-from dragon_exp.data.reading.files import (
+from dragon_exp.data.reading.formats.csv_records import csv_records, has_fields
+from dragon_exp.data.reading.formats.fields import Document, Piece, document_of, wanted_fields
+from dragon_exp.data.reading.formats.files import (
     File,
     format_of,
     refuse_wrong_encoding,
     suffix_of,
     text_blocks,
 )
-from dragon_exp.data.reading.huggingface import open_split, parquet_records
-from dragon_exp.data.reading.json_records import Record, json_records
+from dragon_exp.data.reading.formats.huggingface import open_split, parquet_records
+from dragon_exp.data.reading.formats.json_records import Record, json_records
 from dragon_exp.data.reading.report import Report
 from dragon_exp.errors import UsageError
 

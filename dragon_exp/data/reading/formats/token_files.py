@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from dragon_exp.data.config import VOCABULARY_FILE, TextConfig
 from dragon_exp.data.reading.characters import read_characters
-from dragon_exp.data.reading.fields import Block
-from dragon_exp.data.reading.files import compression_of, opened, suffix_of
+from dragon_exp.data.reading.formats.fields import Block
+from dragon_exp.data.reading.formats.files import compression_of, opened, suffix_of
 from dragon_exp.data.reading.report import Report
 from dragon_exp.data.reading.tokenizers import Tokenizer
 from dragon_exp.errors import UsageError

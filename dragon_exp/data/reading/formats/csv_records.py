@@ -7,9 +7,9 @@ from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from dragon_exp.data.config import TextConfig, unescape
-from dragon_exp.data.reading.fields import missing_fields, wanted_fields
-from dragon_exp.data.reading.files import File, suffix_of, text_blocks
-from dragon_exp.data.reading.json_records import MAX_RECORD, Record
+from dragon_exp.data.reading.formats.fields import missing_fields, wanted_fields
+from dragon_exp.data.reading.formats.files import File, suffix_of, text_blocks
+from dragon_exp.data.reading.formats.json_records import MAX_RECORD, Record
 from dragon_exp.data.reading.report import Report
 from dragon_exp.errors import UsageError
 

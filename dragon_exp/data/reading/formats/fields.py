@@ -17,7 +17,7 @@ from dragon_exp.data.chat.conversations import (
 )
 from dragon_exp.data.config import TextConfig
 from dragon_exp.data.contracts import IGNORE
-from dragon_exp.data.reading.json_records import Record
+from dragon_exp.data.reading.formats.json_records import Record
 from dragon_exp.data.reading.report import Report
 from dragon_exp.errors import UsageError
 

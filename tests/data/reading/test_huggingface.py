@@ -1,4 +1,4 @@
-"""Hugging Face data sets and Parquet files, from this disk. reading/test_hub.py has the hub."""
+"""Hugging Face data sets and Parquet files, from this disk. test_hub.py has the hub."""
 
 import json
 import os
@@ -19,15 +19,7 @@ from dragon_exp.data.reading.corpus import open_corpus, open_split
 from dragon_exp.data.reading.tokenizers import ByteTokenizer
 from tests.support import ROOT, assert_identical
 
-
-@pytest.fixture(autouse=True)
-def offline(monkeypatch, tmp_path):
-    import datasets
-    import huggingface_hub
-
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "their cache")
+pytestmark = pytest.mark.usefixtures("offline")
 
 
 def write(file, **columns):

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from dragon_exp.data.reading.files import File, refuse_wrong_encoding, text_blocks
+from dragon_exp.data.reading.formats.files import File, refuse_wrong_encoding, text_blocks
 from dragon_exp.data.reading.report import Report, say
 from dragon_exp.errors import UsageError
 
