@@ -156,6 +156,7 @@ class TaskConfig(Node):
     calls_hooks = False  # those of a LightningModule, and a DataModule's transfer hooks
     adopts_model = ""  # the dotted path of a function that `adopt_model` calls
     experiment = "dragon_exp.training.module.Experiment"  # the run's LightningModule
+    isolates_documents = False  # it tells the model where each document of a row starts
     default_model = "dragon_tiny"  # its default preset, which run.init_from's model replaces
     eval_keys = cast(tuple[str, ...], ())  # the keys that `eval` may override
     callbacks = cast(tuple[str, ...], ())  # dotted paths of the callbacks that it always uses

@@ -102,6 +102,7 @@ class TextConfig(FilesConfig):
         "`plain`; null is the tokenizer's.",
         by_content=True,
     )
+    isolate_documents: bool = result(False, "Keep the [documents in a row](documents.md) apart.")
     sources: dict[str, "SourceConfig"] = result(
         {}, "A [mixture](mixtures.md), in place of `path`: a `weight` and reading keys by name."
     )
@@ -159,6 +160,11 @@ class TextConfig(FilesConfig):
 
     def check(self, config: Config) -> None:
         self._check_bpe()
+        if self.isolate_documents and not config.task.isolates_documents:
+            raise UsageError(
+                f"task={config.task.name} would ignore data.isolate_documents. Use task=lm or "
+                "lm_stream, or remove the key."
+            )
         if self.sources:
             return self._check_sources(config)
         check_held_out(self.val_path, self.val_fraction, TextConfig().val_fraction)
@@ -180,7 +186,9 @@ class TextConfig(FilesConfig):
         if self.delimiter is not None and not re.fullmatch(r'[^"\r\n]', unescape(self.delimiter)):
             raise UsageError("data.delimiter must be one character, such as ; or | or \\t.")
         newer = ("format", "delimiter", "quoted", "token_dtype", "input_field", "vocab_size")
-        for key in (*newer, "chat_template") if self.reader_version == 1 else ():
+        for key in (
+            (*newer, "chat_template", "isolate_documents") if self.reader_version == 1 else ()
+        ):
             if self.is_given(key):
                 raise UsageError(f"data.reader_version=1 has no data.{key}. Remove either.")
 

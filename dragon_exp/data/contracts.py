@@ -4,6 +4,12 @@ from collections.abc import Mapping
 from typing import Any, Protocol, runtime_checkable
 
 IGNORE = -100  # a target that is masked from the loss
+STARTS = "document_starts"  # in a batch: bool [B, T], true at the first token of each document
+
+
+def starts_of(batch: Any) -> dict[str, Any]:
+    """The model's `starts` argument by name, or nothing if the batch's documents see each other."""
+    return {"starts": batch[STARTS]} if isinstance(batch, Mapping) and STARTS in batch else {}
 
 
 @runtime_checkable

@@ -13,7 +13,7 @@ from torch import Tensor
 from dragon_exp.config.schema import Config, Stretches
 from dragon_exp.data.chat.template import compiled
 from dragon_exp.data.config import TextConfig, unescape
-from dragon_exp.data.contracts import IGNORE
+from dragon_exp.data.contracts import IGNORE, STARTS
 from dragon_exp.data.order import locate
 from dragon_exp.data.reading.choose_tokenizer import choose_tokenizer, needs_new_bpe
 from dragon_exp.data.reading.corpus import Corpus, open_corpora
@@ -81,7 +81,7 @@ class TextDataset(HeldOutText):
         key = "path" if config.dataset is None else "dataset"
         source = f"data.{key}={getattr(config, key)}" if getattr(config, key) else "The corpus"
         corpus, held_out, val_source = open_corpora(config, tokenizer)
-        self.corpora = [corpus]
+        self.corpora, self.warnings = [corpus], list[str]()
         if len(corpus) == 0:
             raise UsageError(f"{source} is empty. Give a {key} that has text.")
         if held_out is None:
@@ -102,6 +102,11 @@ class TextDataset(HeldOutText):
             f"{val_source} is short" if val_source else "The validation text is too short",
             "Give more text, or raise data.val_fraction or data.val_max_tokens.",
         )
+        if corpus.starts is not None and not corpus.starts[1:].any():
+            self.warnings.append(
+                f"{source} is one document, so data.isolate_documents separates nothing in it. If "
+                "a special token ends its documents, make that token data.separator."
+            )
         self.seed, self.batch_size = seed, config.batch_size
         windows = max(1, len(self.train) // self.seq_len - 1)  # leaves room for any offset
         self.stretch = _stretch(stretches, windows, self.batch_size, source) if stretches else 1
@@ -127,7 +132,7 @@ class TextDataset(HeldOutText):
         return windows_at(self.train, starts, self.seq_len)
 
     def spec_entries(self) -> dict[str, Any]:
-        entries = {
+        entries: dict[str, Any] = {
             "vocab_size": self.vocab_size,
             "train_tokens": len(self.train),
             "val_tokens": len(self.held_out),
@@ -135,7 +140,7 @@ class TextDataset(HeldOutText):
         }
         if self.stretch > 1 or self.val_stretch > 1:
             entries |= {"stretch": self.stretch, "val_stretch": self.val_stretch}
-        return entries
+        return entries | ({"warnings": self.warnings} if self.warnings else {})
 
     def summary_line(self) -> str:
         return f"{len(self.train):,} tokens to train on, {len(self.held_out):,} to validate on"
@@ -154,7 +159,7 @@ class BlankText:
         data = cast(TextConfig, config.data)
         is_untrained = needs_new_bpe(data, source)  # training it would read the text
         self.tokenizer = ByteTokenizer() if is_untrained else choose_tokenizer(data, source)
-        self.seq_len = data.seq_len
+        self.seq_len, self._isolates = data.seq_len, data.isolate_documents
         self.vocab_size = data.vocab_size if is_untrained else self.tokenizer.vocab_size
         self.validation_rows = -(-data.val_max_tokens // data.seq_len)
         # A longer stretch takes no more memory, since it is read a window at a time.
@@ -165,7 +170,10 @@ class BlankText:
 
     def batch(self, step: int, rows: range, windows: int = 1) -> dict[str, Tensor]:
         row = torch.zeros(1, windows * self.seq_len, dtype=torch.int64)
-        return {name: row.clone().expand(len(rows), -1) for name in ("inputs", "targets")}
+        one = {"inputs": row, "targets": row.clone()} | (
+            {STARTS: row > 0} if self._isolates else {}
+        )
+        return {name: x.expand(len(rows), -1) for name, x in one.items()}
 
     def validation_batch(self, rows: range) -> dict[str, Tensor]:
         return self.batch(0, rows, self._val_windows)
@@ -195,7 +203,10 @@ def windows_at(corpus: Corpus, starts: list[int], length: int) -> dict[str, Tens
     tokens = corpus.tokens[places].astype(np.int64)
     if corpus.learned is not None:
         counted &= corpus.learned[places]
-    return {
+    batch = {
         "inputs": torch.from_numpy(tokens[:, :-1].copy()),
         "targets": torch.from_numpy(np.where(counted, tokens, IGNORE)[:, 1:].copy()),
     }
+    if corpus.starts is not None:
+        batch[STARTS] = torch.from_numpy(corpus.starts[places[:, :-1]])
+    return batch

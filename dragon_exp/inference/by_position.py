@@ -47,6 +47,10 @@ def by_position(
     text = open_data(first, trained, path, data_keys, trust_code, overrides)
     if not isinstance(text, HeldOutText):
         raise UsageError(f"{first.path} has no validation text of its own. Give one with --data.")
+    if text.held_out.starts is not None:
+        raise UsageError(
+            "--by-position reads far past a document's start. Add data.isolate_documents=false."
+        )
     length = _row_length(text, windows)
     starts = _row_starts(text, length, cast(TextConfig, trained.config.data).val_max_tokens)
     edges = [*range(0, length, text.seq_len), length]

@@ -24,6 +24,7 @@ from dragon_exp.errors import UsageError
 from dragon_exp.hardware.devices import to_device
 from dragon_exp.inference.trained import Trained, open_trained
 from dragon_exp.launch.check_config import check_config
+from dragon_exp.launch.check_run import check_isolation
 from dragon_exp.runs.console import log
 from dragon_exp.runs.stored import StoredModel
 from dragon_exp.seeds import derive_seed, seed_generators
@@ -55,6 +56,7 @@ def evaluate(
     without_optimizer = dataclasses.replace(config, optimizer=OptimizerConfig())
     adopt_model(without_optimizer, trained.model, dataset, target)
     task = build_task(config, dataset)
+    check_isolation(config, trained.model)
     objective = Objective(trained.model, task, target, trained.precision, False)
     sizes = config.data.batch_size, rows_at_once(config)
     batches = Batches(dataset, config.seed, *sizes, workers=worker_count(config.data, dataset))

@@ -14,7 +14,7 @@ from dragon_exp.data.datamodule import overrides
 from dragon_exp.errors import UsageError
 from dragon_exp.launch.starting_weights import find_start
 from dragon_exp.models.build import check_weights, meta_model
-from dragon_exp.models.contracts import Tunable
+from dragon_exp.models.contracts import Tunable, require_isolating
 from dragon_exp.models.dragon import bdh
 from dragon_exp.optim.build import build_optimizer, check_settings, muon_matrices
 from dragon_exp.optim.groups import Groups
@@ -131,6 +131,7 @@ def check_training(config: Config, layout: Layout, dataset: Dataset) -> nn.Modul
     task = build_task(config, dataset)
     if isinstance(task, ChecksModel):
         task.check_model(model, layout)
+    check_isolation(config, model)
     custom_callbacks(config)
     for callback in chosen_callbacks(config):
         callback.check_before_launch(model, dataset)
@@ -149,6 +150,13 @@ def _warn_of_uncalled_methods(config: Config, model: nn.Module) -> None:
                 f"{type(model).__name__} has {method}, which {group}={node.name} does not call. "
                 f"To use it, give {group}=module."
             )
+
+
+def check_isolation(config: Config, model: nn.Module) -> None:
+    if getattr(config.data, "isolate_documents", False):
+        is_staged = config.parallel.is_pipeline or config.memory.recompute_every
+        method = "advance" if config.task.carries_state else "stages" if is_staged else "forward"
+        require_isolating(model, *[method] * hasattr(model, method))
 
 
 def _log_source(config: Config, source: StoredModel, dataset: Dataset) -> None:

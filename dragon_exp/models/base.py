@@ -80,9 +80,9 @@ class StagedModel(nn.Module):
             )
         return self.row_keys
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        """Logits [B, T, vocab] for tokens [B, T]."""
+    def forward(self, tokens: Tensor, starts: Tensor | None = None) -> Tensor:
+        """Logits [B, T, vocab] for tokens [B, T]. Bool `starts` [B, T] marks new documents."""
         x, keys = tokens, self.dropout_keys(tokens)
-        for stage in self.stages():
+        for stage in self.stages(**{} if starts is None else {"starts": starts}):
             x = stage.run(x, keys)
         return x

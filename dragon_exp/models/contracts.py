@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from inspect import signature
 from typing import NamedTuple, Protocol, TypeGuard, TypeVar, cast, runtime_checkable
 
 import torch
@@ -115,6 +116,16 @@ class Watched(Stateful, Protocol):
         """`advance` without logits. `observe` gets each layer's depth, x and g [B, H, T, n]."""
 
 
+@runtime_checkable
+class Isolating(Protocol):
+    """For data.isolate_documents: no token sees past the start of its document.
+
+    `starts` is bool [B, T]. A model that has `stages` or `advance` gets it there too, by name.
+    """
+
+    def forward(self, tokens: Tensor, starts: Tensor | None = None) -> Tensor: ...
+
+
 class SplitAxes(NamedTuple):
     """Where a parameter's heads and neurons are, once it is viewed in `shape`."""
 
@@ -178,6 +189,17 @@ def require_intact(model: object, protocol: object, feature: str) -> None:
     """Refuse `feature` if the model inherits the protocol's methods, but they no longer hold."""
     if reason := _lacks(model, protocol):
         raise UsageError(f"{feature} does not work with this model: {reason}.")
+
+
+def require_isolating(model: object, *methods: str) -> None:
+    """Refuse a model that would not keep documents apart in `forward` and in these methods."""
+    require_intact(model, Isolating, "data.isolate_documents")
+    for name in ("forward", *methods):
+        if "starts" not in signature(getattr(model, name)).parameters:
+            raise UsageError(
+                f"data.isolate_documents passes the argument starts, and {type(model).__name__}."
+                f"{name} has none. Add it, or remove the key."
+            )
 
 
 def _lacks(model: object, protocol: object) -> str | None:

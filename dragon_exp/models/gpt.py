@@ -5,6 +5,7 @@ layers alone.
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -29,20 +30,24 @@ class Block(nn.Module):
         self.mlp_in = nn.Linear(n_embd, n_neurons, bias=False)
         self.mlp_out = nn.Linear(n_neurons, n_embd, bias=False)
 
-    def forward(self, x: Tensor, keys: Tensor | None) -> Tensor:
-        """x is [B, T, D]."""
-        x = x + drop(self._attend(norm(x)), self.p, keys, site=2 * self.index)
+    def forward(self, x: Tensor, keys: Tensor | None, starts: Tensor | None = None) -> Tensor:
+        """x is [B, T, D]. Bool `starts` [B, T] marks the first token of each document."""
+        x = x + drop(self._attend(norm(x), starts), self.p, keys, site=2 * self.index)
         mlp = self.mlp_out(F.gelu(self.mlp_in(norm(x))))
         return x + drop(mlp, self.p, keys, site=2 * self.index + 1)
 
-    def _attend(self, x: Tensor) -> Tensor:
+    def _attend(self, x: Tensor, starts: Tensor | None) -> Tensor:
         q, k, v = (
             project(x).unflatten(-1, (self.n_head, -1)).transpose(1, 2)
             for project in (self.query, self.key, self.value)
         )
         length, width = q.shape[-2:]
         rotation = rotation_table(0, length, range(width), width, ROTARY_BASE, x)
-        a = F.scaled_dot_product_attention(rope(q, rotation), rope(k, rotation), v, is_causal=True)
+        q, k, mask = rope(q, rotation), rope(k, rotation), None
+        if starts is not None:
+            document = starts.cumsum(1)[:, None, :, None]
+            mask = (document == document.mT).tril()
+        a = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None)
         return self.attention_out(a.transpose(1, 2).flatten(2))
 
 
@@ -75,14 +80,17 @@ class GPT(StagedModel):
         """Logits [B, T, vocab] from the last block's stream."""
         return self.lm_head(norm(x))
 
-    def stages(self) -> Sequence[Stage]:
+    def stages(self, starts: Tensor | None = None) -> Sequence[Stage]:
         # A subclass may use a parameter of its own at either end, or tie the two.
         ends = [name for name, _ in self.named_parameters() if not name.startswith("blocks.")]
         first, last = (["embed.weight"], ["lm_head.weight"]) if self.is_stock else (ends, ends)
+        runs = [x if starts is None else partial(x, starts=starts) for x in self.blocks]
         return [
             Stage(lambda tokens, _: self.read(tokens), first),
             *(
-                Stage(block, [f"blocks.{index}.{name}" for name, _ in block.named_parameters()])
+                Stage(
+                    runs[index], [f"blocks.{index}.{name}" for name, _ in block.named_parameters()]
+                )
                 for index, block in enumerate(self.blocks)
             ),
             Stage(lambda x, _: self.write(x), last),

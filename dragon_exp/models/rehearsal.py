@@ -15,7 +15,7 @@ from torch import Tensor
 
 from dragon_exp.config.schema import ModelConfig
 from dragon_exp.errors import UsageError
-from dragon_exp.models.contracts import Replayable, Staged, State, Stateful, Watched
+from dragon_exp.models.contracts import Isolating, Replayable, Staged, State, Stateful, Watched
 
 TOKENS = 12
 TOLERANCE = 1e-3  # of the largest value; fp32 rounding stays a hundred times below it
@@ -108,6 +108,14 @@ def _watched(model: Any, tokens: Tensor) -> Tensor:
     return model(tokens)
 
 
+def _isolated(model: Any, tokens: Tensor) -> Tensor:
+    """The logits, plus whatever a change to a first document does to the second."""
+    starts = (torch.arange(TOKENS) == TOKENS // 2).expand_as(tokens)
+    changed = torch.where(starts.cumsum(1) == 0, tokens.flip(0), tokens)
+    leak = model(tokens, starts=starts) - model(changed, starts=starts)
+    return model(tokens) + leak * starts.cumsum(1)[..., None]
+
+
 _TRIALS: list[tuple[tuple[type, ...], Callable[[Any, Tensor], Tensor], str]] = [
     (
         (Staged,),
@@ -122,5 +130,11 @@ _TRIALS: list[tuple[tuple[type, ...], Callable[[Any, Tensor], Tensor], str]] = [
         "not forward, and read earlier tokens only in a mixer",
     ),
     ((Replayable,), _in_place, "advance_ of {} does not give what its forward gives"),
+    (
+        (Isolating,),
+        _isolated,
+        "in {}, a document sees the one before it. Pass starts on from forward, and apply it "
+        "wherever a token reads earlier ones",
+    ),
     ((Watched,), _watched, "the layer of {} does not call both layer.mix and layer.decode"),
 ]

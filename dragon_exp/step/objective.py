@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from dragon_exp.config.schema import Config
-from dragon_exp.data.contracts import Dataset
+from dragon_exp.data.contracts import Dataset, starts_of
 from dragon_exp.hardware.devices import autocast
 from dragon_exp.models.contracts import Keyed, Tunable
 from dragon_exp.step.contracts import Loss, Number, PipelineTask, Task
@@ -69,7 +69,8 @@ class Objective(nn.Module):
         inputs = cast(PipelineTask, self.task).inputs(batch.data)
         self._set_keys(batch.keys)
         with autocast(self.device, self.precision):
-            return self._run_stages(self.model, span, inputs if x is None else x, inputs, every)
+            x = inputs if x is None else x
+            return self._run_stages(self.model, span, x, inputs, every, **starts_of(batch.data))
 
     def score(self, outputs: Tensor, batch: MicroBatch) -> Sums:
         with autocast(self.device, self.precision):

@@ -10,13 +10,15 @@ from torch.utils.checkpoint import checkpoint
 from dragon_exp.models.contracts import Keyed, Stage, Staged
 
 
-def run_stages(model: nn.Module, span: range, x: Tensor, inputs: Tensor, every: int) -> Tensor:
+def run_stages(
+    model: nn.Module, span: range, x: Tensor, inputs: Tensor, every: int, **starts: Tensor
+) -> Tensor:
     """Run x through the stages in `span`. `inputs` is the input of the model's first stage.
 
     If `every` is not 0, only one input in `every` layers is saved, and the rest are recomputed.
     """
     assert isinstance(model, Staged)
-    stages = model.stages()
+    stages = model.stages(**starts)
     keys = model.dropout_keys(inputs) if isinstance(model, Keyed) else None
     if not every or not torch.is_grad_enabled():
         return _chain(stages[span.start : span.stop], x, keys)
@@ -34,7 +36,7 @@ def recompute(model: nn.Module, every: int) -> None:
     """Make `model` recompute its layers. It is still called as a module, so hooks still run."""
     assert isinstance(model, Staged)
     span = range(len(model.stages()))
-    model.forward = lambda inputs: run_stages(model, span, inputs, inputs, every)
+    model.forward = lambda x, **starts: run_stages(model, span, x, x, every, **starts)
     if hasattr(model, "recompute_every"):  # for `advance`, which has no stages
         model.recompute_every = every  # type: ignore[assignment]
 

@@ -71,6 +71,7 @@ PARTS = [each | {"content": [{"type": "text", "text": each["content"]}]} for eac
         ({"messages": TWO}, {}),
         ({"conversations": sharegpt(TWO), "id": 7}, {}),
         ({"conversation": PARTS}, {}),
+        ({"messages": [each | {"role": f"{each['role'].title()} "} for each in TWO]}, {}),
         ({"prompt": "Où?", "messages": TWO, "text": None}, {}),
         ({"messages": json.dumps(TWO)}, {}),
         ({"chosen": TWO, "rejected": []}, {"text_field": "chosen"}),
@@ -113,11 +114,15 @@ def test_a_given_template_makes_conversations_of_pairs(tmp_path):
 
 
 def test_what_is_replaced_or_left_out_is_counted(tmp_path):
-    records = [{"messages": each} for each in ([], chat("Alone?"), chat("\ud800", "a\ud801"))]
+    records = [
+        {"messages": each}
+        for each in ([{"role": "bard", "content": ""}], chat("Alone?"), chat("\ud800", "a\ud801"))
+    ]
     file = write(tmp_path / "a.jsonl", *records)
     assert marked(file) == plain("\ufffd", "a\ufffd")
     notes = str(json.loads((read(file)[0].folder / "meta.json").read_text())["notes"])
     assert "left out: 2" in notes and "U+FFFD: 2" in notes and "in the plain template" in notes
+    assert "unknown role, which are not learned: 1" in notes
 
 
 @pytest.mark.parametrize(

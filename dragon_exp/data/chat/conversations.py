@@ -11,6 +11,7 @@ from dragon_exp.data.config import TextConfig
 from dragon_exp.errors import UsageError
 
 _FIELDS = ("messages", "conversations", "conversation")
+KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 _ROLES = {
     "human": "user",
     **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "function_call"), "assistant"),
@@ -102,7 +103,7 @@ def _message(given: Any, where: str) -> Message:
         raise UsageError(
             f"{where} must have a role and a content, or a from and a value. It is {given!r:.60}."
         )
-    role = given[role_key].lower()
+    role = given[role_key].strip().lower()
     # Parquet gives every message the keys of all, and templates ask whether a key is there.
     rest = {k: v for k, v in given.items() if v is not None and k not in (role_key, text_key)}
     return {"role": _ROLES.get(role, role), "content": _content(given.get(text_key), where)} | rest

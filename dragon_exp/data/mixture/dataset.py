@@ -38,6 +38,7 @@ class Mixture:
             seed, stretches = derive_seed("source", config.seed, name), config.task.stretches
             with about_source(name, data.sources[name]):
                 self.sources[name] = TextDataset(data.of_source(name), seed, tokenizer, stretches)
+        self._warnings += [each for text in self.sources.values() for each in text.warnings]
         self.validation_parts = self.sources
         self._texts, self._order = list(self.sources.values()), interleaving(config)
         self.seq_len, self.stretch = data.seq_len, self._texts[0].stretch

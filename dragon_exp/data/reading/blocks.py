@@ -12,6 +12,7 @@ from dragon_exp.data.reading.formats.fields import Block, Document
 from dragon_exp.data.reading.formats.token_files import refuse_foreign_tokens, stored_tokens
 from dragon_exp.data.reading.report import Report
 from dragon_exp.data.reading.splits import dataset_files
+from dragon_exp.data.reading.starts import split_at_separator
 from dragon_exp.data.reading.tokenizers import Tokenizer
 from dragon_exp.errors import UsageError
 
@@ -33,10 +34,14 @@ def file_blocks(
             "a data set's folder as data.dataset, which also keeps its splits apart."
         )
     if "tokens" in first:
-        for file in files:
-            yield from stored_tokens(file, config, tokenizer, report)
+        blocks: Iterator[Block] = (
+            block for file in files for block in stored_tokens(file, config, tokenizer, report)
+        )
     else:
-        yield from _encoded(file_documents(files, config, report), config, tokenizer, report)
+        blocks = _encoded(file_documents(files, config, report), config, tokenizer, report)
+    if config.isolate_documents and first.keys() <= {"tokens", "text"}:
+        blocks = split_at_separator(blocks, config, tokenizer)
+    yield from blocks
 
 
 def split_blocks(

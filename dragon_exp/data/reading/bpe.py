@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -61,7 +62,7 @@ def trained_bpe(
     special = sorted({*separators, *markers})
     with repeating():
         as_bytes = ByteTokenizer().with_template(chat_template)
-        opened = [open_corpora(each, as_bytes) for each in configs]
+        opened = [open_corpora(replace(c, isolate_documents=False), as_bytes) for c in configs]
     texts = [corpus for corpus, *_ in opened]
     held = [0 if o[1] is not None else c.val_fraction for c, o in zip(configs, opened, strict=True)]
     recipe = [BPE_FORMAT, MAX_BYTES, vocab_size, special, held, [text.digest for text in texts]]

@@ -4,7 +4,7 @@ import hashlib
 import json
 import shutil
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -41,11 +41,12 @@ from dragon_exp.runs.files import read_json, sync, system_reason, write_json
 # Besides the files and the tokenizer, the tokens depend on these keys.
 _READING_KEYS = (
     *("format", "encoding", "delimiter", "quoted", "token_dtype", "separator"),
-    *("text_field", "prompt_field", "completion_field", "input_field"),
+    *("text_field", "prompt_field", "completion_field", "input_field", "isolate_documents"),
 )
 _BATCH = 2**20  # bytes of the mask that are written at once
 _SAMPLED = 256  # bytes of a large cached file that are read at every start
 _FILES = ("tokens", "learned")
+_STARTS = "starts"  # a third file, only with data.isolate_documents
 
 
 @dataclass(frozen=True)
@@ -55,13 +56,14 @@ class Corpus:
     digest: str  # of the tokens and the mask, so it does not depend on the files' format
     folder: Path
     was_cached: bool
+    starts: NDArray[np.bool_] | None = None  # the first token of each document, if isolated
 
     def __len__(self) -> int:
         return len(self.tokens)
 
     def __getitem__(self, span: slice) -> "Corpus":
-        learned = None if self.learned is None else self.learned[span]
-        return replace(self, tokens=self.tokens[span], learned=learned)
+        learned, starts = (None if x is None else x[span] for x in (self.learned, self.starts))
+        return replace(self, tokens=self.tokens[span], learned=learned, starts=starts)
 
 
 class _Source(NamedTuple):
@@ -167,12 +169,14 @@ def _cached(source: _Source, config: TextConfig, tokenizer: Tokenizer) -> Corpus
                     if (folder / "meta.json").exists():
                         log.warning(f"Rebuilding the damaged token cache {folder}.")
                     log.info(f"Tokenizing {source.title}")
-                    _build(folder, source, tokenizer, cache)
+                    _build(folder, source, tokenizer, cache, config.isolate_documents)
     tokens, learned = _map(folder / "tokens", _dtype(tokenizer)), _map(folder / "learned", "bool")
     meta, was_cached = read_json(folder / "meta.json"), was_cached and not tokenizer.is_just_trained
     for note in meta.get("notes", ()):
         say(note)
-    return Corpus(tokens, learned if len(learned) else None, meta["digest"], folder, was_cached)
+    starts = _map(folder / _STARTS, "bool") if config.isolate_documents else None
+    mask = learned if len(learned) else None
+    return Corpus(tokens, mask, meta["digest"], folder, was_cached, starts)
 
 
 def _dtype(tokenizer: Tokenizer) -> str:
@@ -195,14 +199,19 @@ def _is_intact(folder: Path, cache: Path) -> bool:
         return False
 
 
+def _files(folder: Path) -> list[Path]:
+    return [*(folder / name for name in _FILES), *filter(Path.exists, [folder / _STARTS])]
+
+
 def _digest(of_tokens: Any, folder: Path) -> str:
-    of_tokens.update(sha256(folder / "learned").encode())
+    for file in _files(folder)[1:]:
+        of_tokens.update(sha256(file).encode())
     return str(of_tokens.hexdigest())
 
 
 def _cached_digest(folder: Path, cache: Path, digest: Callable[[], str]) -> str:
     """Hash a large corpus again only if its size, times or a sample of its bytes changed."""
-    files = [folder / name for name in _FILES]
+    files = _files(folder)
     if files[0].stat().st_size < LARGE:
         return digest()
     mapped = (_map(file, "u1") for file in files)
@@ -220,7 +229,9 @@ def _key(contents: Any, config: TextConfig, tokenizer: Tokenizer) -> str:
     return hashlib.sha256(json.dumps([recipe, contents]).encode()).hexdigest()[:32]
 
 
-def _build(folder: Path, source: _Source, tokenizer: Tokenizer, cache: Path) -> None:
+def _build(
+    folder: Path, source: _Source, tokenizer: Tokenizer, cache: Path, isolates: bool
+) -> None:
     """Write the tokens, then meta.json, whose presence says that they are complete."""
     dtype, report = _dtype(tokenizer), Report()
     shutil.rmtree(folder, ignore_errors=True)
@@ -230,10 +241,17 @@ def _build(folder: Path, source: _Source, tokenizer: Tokenizer, cache: Path) -> 
         with (
             (folder / "tokens").open("wb") as out,
             (folder / "learned").open("wb") as mask,
+            (folder / _STARTS).open("wb") if isolates else nullcontext() as marks,
             showing_progress(report, source.size) as show,
             closing(source.blocks(report)) as blocks,
         ):
-            for tokens, learned in blocks:
+            for tokens, learned, starts in blocks:
+                if marks:
+                    is_start = np.zeros(len(tokens), bool)
+                    is_start[list(starts)] = True
+                    marks.write(is_start.tobytes())
+                    # Nothing that a document's first token may see could predict it.
+                    learned = ~is_start if learned is None else learned & ~is_start
                 data = tokens.astype(dtype).tobytes()
                 out.write(data)
                 digest.update(data)
@@ -245,7 +263,7 @@ def _build(folder: Path, source: _Source, tokenizer: Tokenizer, cache: Path) -> 
                     mask.write(b"\1" * len(tokens) if learned is None else learned.tobytes())
                 written += len(tokens)
                 show(written)
-        sizes = {name: (folder / name).stat().st_size for name in _FILES}
+        sizes = {file.name: file.stat().st_size for file in _files(folder)}
         for name in sizes:
             sync(folder / name)
         whole = _cached_digest(folder, cache, lambda: _digest(digest, folder))

@@ -31,6 +31,7 @@ class Chunk(NamedTuple):
     text: str
     masked: Sequence[Span] = ()  # the characters that the loss does not count
     context_tokens: int = 0  # at its start, which the chunk before it has too
+    is_first: bool = False  # of its document
 
 
 def encode_documents(
@@ -48,7 +49,7 @@ def _joined(
     between: Block | None = None
     for document in documents:
         if isinstance(document, Block):  # it has the separators that its maker wanted
-            yield document
+            yield document._replace(starts=[0] if len(document.tokens) else [])
             continue
         after = learned
         if isinstance(document, Conversation):
@@ -58,7 +59,7 @@ def _joined(
             if between and index == 0:
                 yield between
             between = after
-            yield chunk
+            yield Chunk(*chunk[:3], index == 0)
 
 
 def _chunks(pieces: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[Chunk]:
@@ -128,9 +129,11 @@ def _encode(batch: Sequence[Chunk | Block], tokenizer: Tokenizer) -> Block:
     plain = iter(tokenizer.encode([chunk.text for chunk in chunks if not chunk.masked]))
     with_masks = iter(tokenizer.encode_spans([chunk[:2] for chunk in chunks if chunk.masked]))
     parts, masks, length = [], list[tuple[int, int, Any]](), 0
+    starts = list[int]()
     for each in batch:
         if isinstance(each, Block):
             tokens = each.tokens
+            starts += [length + start for start in each.starts]
             if each.learned is not None:
                 masks.append((length, length + len(tokens), each.learned))
         else:
@@ -138,9 +141,11 @@ def _encode(batch: Sequence[Chunk | Block], tokenizer: Tokenizer) -> Block:
             skip, shift = each.context_tokens, length - each.context_tokens
             tokens = tokens[skip:] if skip else tokens
             masks += [(shift + max(a, skip), shift + b, False) for a, b in spans if b > skip]
+            if each.is_first and len(tokens):
+                starts.append(length)
         parts.append(tokens)
         length += len(tokens)
     learned = np.ones(length, bool) if masks else None
     for start, end, values in masks:
         learned[start:end] = values  # type: ignore[index]
-    return Block(np.concatenate(parts), learned)
+    return Block(np.concatenate(parts), learned, starts)

@@ -15,7 +15,14 @@ def empty_activity(model: Dragon, device: torch.device, dtype: torch.dtype) -> T
     return torch.zeros(3, model.n_layer, model.n_head, model.head_size, device=device, dtype=dtype)
 
 
-def add_activity(totals: Tensor, model: Dragon, tokens: Tensor, state: State, piece: int) -> None:
+def add_activity(
+    totals: Tensor,
+    model: Dragon,
+    tokens: Tensor,
+    state: State,
+    piece: int,
+    starts: Tensor | None = None,
+) -> None:
     """Add the activity on tokens [B, T] that follow `state`, reading `piece` tokens at a time."""
     heads, neurons = (slice(r.start, r.stop) for r in (model.share.heads, model.share.neurons))
     active, gated, squares = totals[:, :, heads, neurons]
@@ -24,8 +31,9 @@ def add_activity(totals: Tensor, model: Dragon, tokens: Tensor, state: State, pi
         active[depth] += (x > 0).sum((0, 2))
         gated[depth] += (g > 0).sum((0, 2))
 
-    for part in tokens.split(piece, dim=1):
-        state = model.watch(part, state, observe)
+    for part in (slice(at, at + piece) for at in range(0, tokens.shape[1], piece)):
+        more = [] if starts is None else [starts[:, part]]
+        state = model.watch(tokens[:, part], state, observe, *more)
     if has_neuron_state(model):
         for depth, rho in enumerate(state.layers[:: len(state.layers) // model.n_layer]):
             squares[depth] += rho.float().square().reshape(*rho.shape[:3], -1).sum((0, 3))

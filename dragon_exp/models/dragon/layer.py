@@ -29,6 +29,7 @@ class Layer:
     dropout: Dropout | None
     share: Share
     observe: Callable[[str, Tensor], None] | None = None  # gets x and g, each with its name
+    starts: Tensor | None = None  # bool [B, T]: the mixer forgets everything before these tokens
 
     def encode(self, v: Tensor) -> Tensor:
         """v · encoder: from [B, T, D] to [B, H, T, n]."""

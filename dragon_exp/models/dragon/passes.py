@@ -16,13 +16,15 @@ from dragon_exp.models.dragon.layer import Layer, rotation_at
 from dragon_exp.models.dragon.lowbit.layer import LowBitLayer
 from dragon_exp.models.dragon.lowbit.weights import layer_options
 from dragon_exp.models.dragon.mixers.base import Chunking, LayerState, compiled, compiled_loop
+from dragon_exp.models.dragon.mixers.documents import clearing_gate
 
 
 class Pass:
     """Makes once what the layers in `depths` share: matrices, rotation, decay and dropout keys.
 
     `model` is the Dragon, v its stream, and `start` the position of the first token. With
-    `in_place`, a layer may overwrite the state that it is given.
+    `in_place`, a layer may overwrite the state that it is given. Bool `starts` [B, T] marks the
+    first token of each document, if documents are isolated.
     """
 
     def __init__(
@@ -34,8 +36,9 @@ class Pass:
         start: Tensor | int = 0,
         in_place: bool = False,
         observe: Callable[[int, Tensor, Tensor], None] | None = None,
+        starts: Tensor | None = None,
     ) -> None:
-        self.model, self.in_place, self.observe = model, in_place, observe
+        self.model, self.in_place, self.observe, self.starts = model, in_place, observe, starts
         self.executor: str = "autograd" if observe else model.executor_on(v.device)[0]
         self.fast = fast_executor(self.executor, v)
         share, count = model.share, model.options.weight_sets
@@ -74,6 +77,7 @@ class Pass:
             self.dropouts.get(depth),
             model.share,
             seen.__setitem__ if self.observe else None,
+            self.starts,
         )
         run = partial(compiled(_call_layer) if compiles else _call_layer, model)
         v, state = self._lean(run)(v, layer, state)
@@ -99,9 +103,30 @@ class Pass:
             gate=model.mixer.log_decay(whole, share) if options.mixer == "gated" else None,
             shifted=max(0, share.heads.stop - plain_heads),
         )
-        out, state = self._lean(self.fast.neurons)(whole, operands, state)
+        neurons = self.fast.neurons if self.starts is None else self._isolated
+        out, state = self._lean(neurons)(whole, operands, state)
         out = share.leave(out)
         return v + norm(out) if model.prenorm else self.fast.residual(v, out), state
+
+    def _isolated(
+        self, v: Tensor, operands: Operands, state: LayerState
+    ) -> tuple[Tensor, LayerState]:
+        """The fast executor's neurons, with a gate that clears ρ where a document starts."""
+        assert self.fast is not None and self.starts is not None
+        starts, gate, constant = self.starts, operands.gate, operands.log_decay
+        if gate is None:
+            gate = v.new_zeros(len(operands.encoder), v.shape[1], dtype=wide(v.dtype))
+        if constant is not None:  # γ applies after a token's write, and a gate before the next read
+            gate = F.pad(gate[:, 1:] + constant[:, None], (1, 0))
+        shifted = self.model.mixer.is_shifted(self.model.share.heads, v)
+        operands = operands._replace(log_decay=None, gate=clearing_gate(gate, starts, shifted))
+        out, state = self.fast.neurons(v, operands, state)
+        if state is None:
+            return out, None
+        rho = state[0] if constant is None else state[0] * constant.exp()[:, None, None]
+        if shifted is not None:  # the second token of a document may be in the next call
+            rho = rho * ~(starts[:, -1, None, None, None] & shifted)
+        return out, (rho.to(state[0].dtype), *state[1:])
 
     def _lean(self, run: Callable[..., Any]) -> Callable[..., Any]:
         if not (self.model.lean and torch.is_grad_enabled()):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from inspect import signature
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from dragon_exp.errors import UsageError, suggest
 from dragon_exp.kernels.executors import choose_executor
 from dragon_exp.kernels.layer import Matrices, round_matrices
 from dragon_exp.models.base import StagedModel
-from dragon_exp.models.contracts import Share, SplitAxes, Splittable, Stage, State
+from dragon_exp.models.contracts import Isolating, Share, SplitAxes, Splittable, Stage, State
 from dragon_exp.models.dragon import recognition
 from dragon_exp.models.dragon.block_attention import BlockAttention
 from dragon_exp.models.dragon.config import DragonConfig
@@ -86,18 +87,22 @@ class Stack(StagedModel):
         """The modules that each hold an encoder, an encoder_v and a decoder."""
         return list(self.sets) if self.options.weight_sets > 1 else [self]
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        """Logits [B, T, vocab] for tokens [B, T]."""
+    def forward(self, tokens: Tensor, starts: Tensor | None = None) -> Tensor:
+        """Logits [B, T, vocab] for tokens [B, T]. Bool `starts` [B, T] marks new documents."""
         keys, v = self.dropout_keys(tokens), self._enter(tokens)
         layers = range(self.n_layer)
-        v, _ = self._run(Pass(self, layers, v, keys), layers, v, [None] * self.n_layer)
+        each = Pass(self, layers, v, keys, starts=starts)
+        v, _ = self._run(each, layers, v, [None] * self.n_layer)
         return self._leave(v)
 
-    def advance(self, tokens: Tensor, state: State) -> tuple[Tensor, State]:
+    def advance(
+        self, tokens: Tensor, state: State, starts: Tensor | None = None
+    ) -> tuple[Tensor, State]:
         """Logits for tokens [B, T] that follow `state`, and the state after them."""
         keys, v = self.dropout_keys(tokens), self._enter(tokens)
         layers, states = range(self.n_layer), self._by_layer(state)
-        run, every = partial(self._run, Pass(self, layers, v, keys, state.position)), self.n_layer
+        each = Pass(self, layers, v, keys, state.position, starts=starts)
+        run, every = partial(self._run, each), self.n_layer
         if self.recompute_every and torch.is_grad_enabled():
             run = partial(checkpoint, run, use_reentrant=False, preserve_rng_state=self.draws)
             every = self.recompute_every
@@ -125,22 +130,26 @@ class Stack(StagedModel):
         return self._leave(v)
 
     def watch(
-        self, tokens: Tensor, state: State, observe: Callable[[int, Tensor, Tensor], None]
+        self,
+        tokens: Tensor,
+        state: State,
+        observe: Callable[[int, Tensor, Tensor], None],
+        starts: Tensor | None = None,
     ) -> State:
         """`advance` without dropout or logits. `observe` gets each layer's depth, x and g."""
         v, layers = self._enter(tokens), range(self.n_layer)
-        each = Pass(self, layers, v, None, state.position, observe=observe)
+        each = Pass(self, layers, v, None, state.position, observe=observe, starts=starts)
         _, after = self._run(each, layers, v, self._by_layer(state))
         return State(tuple(after), state.position + tokens.shape[1])
 
-    def stages(self) -> Sequence[Stage]:
+    def stages(self, starts: Tensor | None = None) -> Sequence[Stage]:
         names = [name for name, _ in self.named_parameters()]
         mixing = [name for name in names if name.startswith("residual.")]
         shared = [name for name in names if name.startswith(("mixer.", "decay_logit"))] + mixing
         stages = [
             Stage(lambda tokens, _: self._enter(tokens), ["embed.weight", *mixing]),
             *(
-                Stage(partial(self._stage, depth), [*self._matrix_names(depth), *shared])
+                Stage(partial(self._stage, depth, starts), [*self._matrix_names(depth), *shared])
                 for depth in range(self.n_layer)
             ),
             Stage(lambda v, _: self._leave(v), ["lm_head"]),
@@ -158,8 +167,9 @@ class Stack(StagedModel):
     def _leave(self, v: Tensor) -> Tensor:
         return self.write(self.share.gather(v if self.residual is None else v[-1]))
 
-    def _stage(self, depth: int, v: Tensor, keys: Tensor | None) -> Tensor:
-        return self._run(Pass(self, range(depth, depth + 1), v, keys), [depth], v, [None])[0]
+    def _stage(self, depth: int, starts: Tensor | None, v: Tensor, keys: Tensor | None) -> Tensor:
+        each = Pass(self, range(depth, depth + 1), v, keys, starts=starts)
+        return self._run(each, [depth], v, [None])[0]
 
     def _run(
         self, each: Pass, depths: Sequence[int], v: Tensor, states: Sequence[LayerState]
@@ -238,6 +248,12 @@ class Stack(StagedModel):
     def lacks(self, protocol: type) -> str | None:
         if protocol is Splittable and (reason := self._own_layer()):
             return f"{reason}, and only the built-in layer is known to split by neurons"
+        chunk = getattr(self.mixer, "chunk", None)
+        if protocol is Isolating and chunk and "documents" not in signature(chunk).parameters:
+            return (
+                f"the method chunk of {type(self.mixer).__name__} has no argument documents. Add "
+                "it, or remove chunk to run a token at a time"
+            )
         return super().lacks(protocol)
 
     def _own_layer(self) -> str | None:

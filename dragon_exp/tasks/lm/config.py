@@ -12,7 +12,7 @@ class LmConfig(TaskConfig):
     name: str = "lm"
 
     implementation = "dragon_exp.tasks.lm.task.build_lm"
-    predicts_text = True
+    predicts_text = isolates_documents = True
 
 
 @dataclass

@@ -5,9 +5,9 @@ from typing import Any, cast
 import numpy as np
 from torch import Tensor, nn
 
-from dragon_exp.data.contracts import Dataset
+from dragon_exp.data.contracts import Dataset, starts_of
 from dragon_exp.errors import UsageError
-from dragon_exp.hardware.devices import widest_float
+from dragon_exp.hardware.devices import to_device, widest_float
 from dragon_exp.models.contracts import Watched, require_intact
 from dragon_exp.models.dragon.activity import add_activity, empty_activity, has_neuron_state
 from dragon_exp.models.dragon.model import Dragon
@@ -67,7 +67,8 @@ class Neurons(StepCallback):
                 state = cast(Any, task).start_state(model, module.step, rows)
             else:
                 state = dragon.initial_state(len(rows))
-            add_activity(tally, dragon, tokens, state, piece)
+            starts = to_device(starts_of(batch), tally.device)
+            add_activity(tally, dragon, tokens, state, piece, **starts)
             count += tokens.numel()
         return count
 

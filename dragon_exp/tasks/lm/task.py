@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dragon_exp.config.schema import Config
-from dragon_exp.data.contracts import IGNORE, Dataset
+from dragon_exp.data.contracts import IGNORE, Dataset, starts_of
 from dragon_exp.step.contracts import Loss, Metric
 
 
@@ -25,7 +25,7 @@ class LanguageModeling:
         self._metrics = metrics
 
     def loss(self, model: nn.Module, batch: Any) -> Loss:
-        return self.score(model(self.inputs(batch)), batch)
+        return self.score(model(self.inputs(batch), **starts_of(batch)), batch)
 
     def inputs(self, batch: Any) -> Tensor:
         return batch["inputs"] if isinstance(batch, Mapping) else batch[0]

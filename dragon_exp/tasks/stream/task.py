@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from dragon_exp.config.layout import Layout
 from dragon_exp.config.schema import Config
 from dragon_exp.data.config import TextConfig
-from dragon_exp.data.contracts import Dataset
+from dragon_exp.data.contracts import Dataset, starts_of
 from dragon_exp.data.text import TextDataset
 from dragon_exp.errors import RunError, UsageError
 from dragon_exp.hardware.devices import to_device
@@ -105,7 +105,8 @@ class StreamedLanguageModeling:
             return self._stretch_loss(model, batch)
         slot = batch["slot"]
         before = slot.before if batch["is_first"] else slot.after
-        logits, slot.after = _advance(model, batch["inputs"], before, batch["position"], self.codec)
+        tokens, position = batch["inputs"], batch["position"]
+        logits, slot.after = _advance(model, tokens, before, position, self.codec, starts_of(batch))
         return _score(logits, batch)
 
     def commit_step(self) -> None:
@@ -138,7 +139,7 @@ class StreamedLanguageModeling:
     @torch.compiler.disable  # it would unroll the loop
     def _stretch_loss(self, model: nn.Module, batch: Mapping[str, Tensor]) -> Loss:
         """A validation row is a whole stretch. Padding makes the ranks' passes equal in number."""
-        logits = read_in_chunks(model, batch["inputs"], self.chunk, self.codec)
+        logits = read_in_chunks(model, batch["inputs"], self.chunk, self.codec, **starts_of(batch))
         targets = batch["targets"].split(self.chunk, dim=1)
         parts = [_score(x, {"targets": y}) for x, y in zip(logits, targets, strict=True)]
         losses, counts = zip(*parts, strict=True)
@@ -157,11 +158,15 @@ class StreamedLanguageModeling:
         return [tuple(x[rows.start : rows.stop] for x in layer) for layer in self.carried]
 
 
-def read_in_chunks(model: nn.Module, tokens: Tensor, chunk: int, codec: str) -> Iterator[Tensor]:
+def read_in_chunks(
+    model: nn.Module, tokens: Tensor, chunk: int, codec: str, **starts: Tensor
+) -> Iterator[Tensor]:
     """The logits of tokens [B, T] from the initial state, a chunk at a time."""
     state = _initial(model, len(tokens), codec)
     for start in range(0, tokens.shape[1], chunk):
-        logits, state = _advance(model, tokens[:, start : start + chunk], state, start, codec)
+        part = slice(start, start + chunk)
+        marks = {name: x[:, part] for name, x in starts.items()}
+        logits, state = _advance(model, tokens[:, part], state, start, codec, marks)
         yield logits
 
 
@@ -185,10 +190,15 @@ def _unpacked(state: Packed, position: Tensor | int, codec: str) -> State:
 
 
 def _advance(
-    model: nn.Module, tokens: Tensor, before: Packed, position: Tensor | int, codec: str
+    model: nn.Module,
+    tokens: Tensor,
+    before: Packed,
+    position: Tensor | int,
+    codec: str,
+    starts: Mapping[str, Tensor],
 ) -> tuple[Tensor, Packed]:
     state = _unpacked(before, position, codec)
-    logits, after = cast(Stateful, model).advance(tokens, state)
+    logits, after = cast(Stateful, model).advance(tokens, state, **starts)
     if [x.shape for x in after.layers] != [x.shape for x in state.layers]:
         raise UsageError(
             f"task=lm_stream needs a state of a fixed size, and {type(model).__name__}.advance "

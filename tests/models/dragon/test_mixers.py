@@ -107,7 +107,7 @@ def mixed(kind, shifted=0, sizes=None):
     x = torch.randn(ROWS, HEADS, TOKENS, NEURONS, dtype=torch.float64).relu()
     v = torch.randn(ROWS, 1, TOKENS, WIDTH, dtype=torch.float64)
     share = Share(range(HEADS), range(NEURONS))
-    layer = SimpleNamespace(chunking=Chunking(5), rope=lambda x: x, share=share)
+    layer = SimpleNamespace(chunking=Chunking(5), rope=lambda x: x, share=share, starts=None)
     return mixer, x, v, run_mixer(mixer, x, v, layer, None)[0].detach()
 
 

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dragon_exp.data.chat.conversations import (
+    KNOWN_ROLES,
     Conversation,
     conversation_fields,
     conversation_of,
@@ -34,6 +35,7 @@ class Piece(NamedTuple):
 class Block(NamedTuple):
     tokens: NDArray[Any]
     learned: NDArray[np.bool_] | None = None  # None when every token is
+    starts: Sequence[int] = ()  # the places of the tokens that start a document
 
 
 Document = Iterable[Piece] | Conversation | Block  # the last has another program's tokens
@@ -96,6 +98,8 @@ def _message_fields(record: Record, pair: tuple[str, str] | None, config: TextCo
 def _conversation(record: Record, fields: list[str], where: str, report: Report) -> Document:
     clean = partial(without_surrogates, where=where, report=report)
     conversation = conversation_of(record, fields, where, clean)
+    if others := sum(each["role"] not in KNOWN_ROLES for each in conversation.messages):
+        report.count("Messages with an unknown role, which are not learned", where, others)
     if not conversation.learned:
         report.count("Conversations without a turn of the assistant's, left out", where)
     return conversation if conversation.learned else []

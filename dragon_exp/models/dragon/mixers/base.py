@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from dragon_exp.kernels.layer import wide
+from dragon_exp.models.dragon.mixers.documents import Documents
 
 Tensors = tuple[Tensor, ...]
 LayerState = Tensors | None  # None when the caller wants no state, as in `Dragon.forward`
@@ -28,6 +30,7 @@ class Mixer(nn.Module):
 
     # Both take (state, *inputs) and return (o, state). The state is a tuple in the order of
     # `state_shapes`, with rows first, and o is [B, H or 1, T, D]. `token` always has T = 1.
+    # For data.isolate_documents, `chunk` must take `documents` too, and apply its masks.
     token: Callable[..., tuple[Tensor, Tensors]]
     chunk: Callable[..., tuple[Tensor, Tensors]]
 
@@ -87,18 +90,30 @@ def run_mixer(
             return run_mixer(mixer, x.float(), v.float(), layer, state)
     rows, heads, length, neurons = x.shape
     inputs, size = mixer.inputs(x, v, layer), min(layer.chunking.size or length, length)
-    if state is None and 1 < size == length and (o := mixer.without_state(*inputs)) is not None:
+    is_whole = state is None and 1 < size == length and layer.starts is None
+    if is_whole and (o := mixer.without_state(*inputs)) is not None:
         return o, None
     dtype = wide(v.dtype) if is_autocast else v.dtype
     first = zero_state(mixer, rows, heads, neurons, v, dtype) if state is None else state
     if not hasattr(mixer, "chunk"):
         size = 1
     form = mixer.token if size == 1 else mixer.chunk
+    if layer.starts is not None:
+        form = MethodType(_isolated_token if size == 1 else _isolated_chunk, mixer)
+        inputs = [layer.starts[:, None, :, None], *inputs]
     if size == length:
         o, last = form(first, *inputs)
     else:
         o, last = (layer.chunking.loop or _loop)(form, first, inputs, length, size)
     return o, None if state is None else tuple(last)
+
+
+def _isolated_token(mixer: Mixer, state: Tensors, starts: Tensor, *inputs: Any) -> Any:
+    return mixer.token(tuple(map(Documents(starts).carried, state)), *inputs)
+
+
+def _isolated_chunk(mixer: Mixer, state: Tensors, starts: Tensor, *inputs: Any) -> Any:
+    return mixer.chunk(state, *inputs, documents=Documents(starts))
 
 
 def _loop(

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from dragon_exp.kernels.layer import wide
 from dragon_exp.models.contracts import Share
 from dragon_exp.models.dragon.mixers.base import Tensors
+from dragon_exp.models.dragon.mixers.documents import ONE, Documents
 from dragon_exp.models.dragon.mixers.linear import RotaryMixer, alibi_slopes, decay_logits
 from dragon_exp.models.dragon.mixers.scan import attend, scan
 
@@ -43,10 +44,16 @@ class GatedMixer(RotaryMixer):
         return q @ rho, (rho + k.mT * v, *kept)
 
     def chunk(
-        self, state: Tensors, q: Tensor, v: Tensor, log_decay: Tensor, shifted: Tensor | None
+        self,
+        state: Tensors,
+        q: Tensor,
+        v: Tensor,
+        log_decay: Tensor,
+        shifted: Tensor | None,
+        documents: Documents = ONE,
     ) -> tuple[Tensor, Tensors]:
-        k, kept = self.keys(q, shifted, state[1:])
-        o, rho = scan(q, k, v, log_decay, state[0])
+        k, kept = self.keys(q, shifted, state[1:], documents)
+        o, rho = scan(q, k, v, log_decay, state[0], documents)
         return o, (rho, *kept)
 
     def without_state(self, *inputs: Any) -> Tensor:

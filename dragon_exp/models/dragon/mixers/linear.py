@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from dragon_exp.models.dragon.mixers.base import Mixer, Shapes, Tensors
+from dragon_exp.models.dragon.mixers.documents import ONE, Documents
 
 
 class RotaryMixer(Mixer):
@@ -34,12 +35,14 @@ class RotaryMixer(Mixer):
         index = torch.arange(heads.start, heads.stop, device=like.device)
         return (index >= self.n_head - self.shifted_heads)[:, None, None]
 
-    def keys(self, q: Tensor, shifted: Tensor | None, kept: Tensors) -> tuple[Tensor, Tensors]:
+    def keys(
+        self, q: Tensor, shifted: Tensor | None, kept: Tensors, documents: Documents = ONE
+    ) -> tuple[Tensor, Tensors]:
         """The keys [B, H, T, n], and the last query to keep. `kept` is the one before q, if any."""
         if shifted is None:
             return q, ()
         first = kept[0].mT.to(q.dtype) if kept else torch.zeros_like(q[..., :1, :])
-        before = torch.cat([first, q[..., :-1, :]], -2)
+        before = documents.continuing(torch.cat([first, q[..., :-1, :]], -2))
         return torch.where(shifted, before, q), tuple([q[..., -1:, :].mT.to(x) for x in kept])
 
 
@@ -56,14 +59,23 @@ class LinearMixer(RotaryMixer):
         return q @ rho, (_decayed(rho + k.mT * v, log_decay, 1), *kept)
 
     def chunk(
-        self, state: Tensors, q: Tensor, v: Tensor, log_decay: Tensor | None, shifted: Tensor | None
+        self,
+        state: Tensors,
+        q: Tensor,
+        v: Tensor,
+        log_decay: Tensor | None,
+        shifted: Tensor | None,
+        documents: Documents = ONE,
     ) -> tuple[Tensor, Tensors]:
         """Read the chunk's own tokens through their scores, and earlier ones through ρ."""
-        rho, (k, kept) = state[0], self.keys(q, shifted, state[1:])
+        rho, (k, kept) = state[0], self.keys(q, shifted, state[1:], documents)
         length = q.shape[-2]
         t = torch.arange(length, device=q.device)[:, None]
-        o = _attend(q, k, v, log_decay) + _decayed(q @ rho, log_decay, t)
-        rho = _decayed(rho, log_decay, length) + k.mT @ _decayed(v, log_decay, length - t)
+        o = _attend(q, k, v, log_decay, documents) + documents.first(
+            _decayed(q @ rho, log_decay, t)
+        )
+        written = documents.last(_decayed(v, log_decay, length - t))
+        rho = documents.carried(_decayed(rho, log_decay, length)) + k.mT @ written
         return o, (rho, *kept)
 
     def without_state(self, *inputs: Any) -> Tensor:
@@ -71,10 +83,12 @@ class LinearMixer(RotaryMixer):
         return _attend(q, self.keys(q, shifted, ())[0], v, log_decay)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor | None) -> Tensor:
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor | None, documents: Documents = ONE
+) -> Tensor:
     t = torch.arange(q.shape[-2], device=q.device)[:, None]
     # Unclamped, the power would overflow above the diagonal.
-    return _decayed((q @ k.mT).tril(-1), log_decay, (t - t.T).clamp(min=0)) @ v
+    return _decayed(documents.within(q @ k.mT).tril(-1), log_decay, (t - t.T).clamp(min=0)) @ v
 
 
 def _decayed(x: Tensor, log_decay: Tensor | None, steps: Tensor | int) -> Tensor:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from dragon_exp.kernels.layer import wide
 from dragon_exp.models.dragon.mixers.base import Mixer
 from dragon_exp.models.dragon.mixers.config import MambaConfig
+from dragon_exp.models.dragon.mixers.documents import ONE, Documents
 
 
 class MambaMixer(Mixer):
@@ -59,11 +60,18 @@ class CausalConv(nn.Module):
         self.bias = nn.Parameter(torch.zeros(channels))
         self.state_shape = {"token": 3, "channel": channels}
 
-    def forward(self, y: Tensor, kept: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, y: Tensor, kept: Tensor, documents: Documents = ONE) -> tuple[Tensor, Tensor]:
         """y is [B, T, channels], and `kept` the three inputs before it."""
         length, inputs = y.shape[1], torch.cat([kept, y], 1)
         taps = [self.weight[:, i] * inputs[:, i : i + length] for i in range(4)]
-        return F.silu(sum(taps, self.bias)), inputs[:, length:]
+        kept = inputs[:, length:]
+        if documents.starts is not None:
+            index = F.pad(
+                documents.starts[:, 0].cumsum(1), (0, 0, 3, 0)
+            )  # of each input's document
+            taps = [tap * (index[:, i : i + length] == index[:, 3:]) for i, tap in enumerate(taps)]
+            kept = kept * (index[:, length:] == index[:, -1:])
+        return F.silu(sum(taps, self.bias)), kept
 
 
 def matrix(inputs: int, outputs: int) -> nn.Parameter:

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from dragon_exp.models.dragon.mixers.base import Shapes, Tensors
 from dragon_exp.models.dragon.mixers.config import MambaConfig
+from dragon_exp.models.dragon.mixers.documents import ONE, Documents
 from dragon_exp.models.dragon.mixers.mamba import CausalConv, MambaMixer, matrix, step_bias
 
 
@@ -35,17 +36,22 @@ class Mamba1Mixer(MambaMixer):
         rho = alpha * state[0][:, None] + beta
         return self._read(rho, r, u, z), (rho[:, 0], kept)
 
-    def chunk(self, state: Tensors, projected: Tensor) -> tuple[Tensor, Tensors]:
+    def chunk(
+        self, state: Tensors, projected: Tensor, documents: Documents = ONE
+    ) -> tuple[Tensor, Tensors]:
         if not torch.is_grad_enabled():
-            return self._chunk(state, projected)
+            return self._chunk(state, projected, documents)
         # Each of the scan's passes would otherwise save tensors of [B, T, E, M].
         o, state = checkpoint(
-            self._chunk, state, projected, use_reentrant=False, preserve_rng_state=False
+            self._chunk, state, projected, documents, use_reentrant=False, preserve_rng_state=False
         )
         return o, state
 
-    def _chunk(self, state: Tensors, projected: Tensor) -> tuple[Tensor, Tensors]:
-        alpha, beta, r, u, z, kept = self._select(projected, state[1])
+    def _chunk(
+        self, state: Tensors, projected: Tensor, documents: Documents
+    ) -> tuple[Tensor, Tensors]:
+        alpha, beta, r, u, z, kept = self._select(projected, state[1], documents)
+        alpha = documents.continuing(alpha.transpose(1, 2)).transpose(1, 2)
         # After the pass with a distance j, each token's (α, β) covers the last 2j tokens.
         for j in (2**i for i in range((projected.shape[1] - 1).bit_length())):
             earlier = (0, 0, 0, 0, j, -j)
@@ -54,10 +60,10 @@ class Mamba1Mixer(MambaMixer):
         rho = alpha * state[0][:, None] + beta
         return self._read(rho, r, u, z), (rho[:, -1].clone(), kept)
 
-    def _select(self, projected: Tensor, kept: Tensor) -> Tensors:
+    def _select(self, projected: Tensor, kept: Tensor, documents: Documents = ONE) -> Tensors:
         """α and β [B, T, E, M], r [B, T, M], u and z [B, T, E], and the convolution's state."""
         u, z = projected.chunk(2, -1)
-        u, kept = self.conv(u, kept)
+        u, kept = self.conv(u, kept, documents)
         sizes = [len(self.w_step), self.state_size, self.state_size]
         low, k, r = (u @ self.w_x).split(sizes, -1)
         step = F.softplus((low @ self.w_step).to(u.dtype) + self.step_bias)[..., None]

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from dragon_exp.models.dragon.mixers.base import Shapes, Tensors
 from dragon_exp.models.dragon.mixers.config import MambaConfig
+from dragon_exp.models.dragon.mixers.documents import ONE, Documents
 from dragon_exp.models.dragon.mixers.mamba import CausalConv, MambaMixer, matrix, rms, step_bias
 from dragon_exp.models.dragon.mixers.scan import scan
 
@@ -29,17 +30,19 @@ class Mamba2Mixer(MambaMixer):
         rho = log_decay.exp() * state[0] + step * k.mT * u
         return self._gate(r @ rho, u, z), (rho, kept)
 
-    def chunk(self, state: Tensors, projected: Tensor) -> tuple[Tensor, Tensors]:
-        z, u, k, r, step, log_decay, kept = self._select(projected, state[1])
-        y, rho = scan(r, k, step * u, log_decay, state[0])
+    def chunk(
+        self, state: Tensors, projected: Tensor, documents: Documents = ONE
+    ) -> tuple[Tensor, Tensors]:
+        z, u, k, r, step, log_decay, kept = self._select(projected, state[1], documents)
+        y, rho = scan(r, k, step * u, log_decay, state[0], documents)
         own = step * (r * k).sum(-1, keepdim=True) * u  # a Mamba also reads the present token
         return self._gate(y + own, u, z), (rho, kept)
 
-    def _select(self, projected: Tensor, kept: Tensor) -> Tensors:
+    def _select(self, projected: Tensor, kept: Tensor, documents: Documents = ONE) -> Tensors:
         """z [B, T, E]; u, k, r, Δ and ℓ, each [B, J, T, size]; the convolution's state."""
         width, keys = self.width, self.groups * self.state_size
         z, inner, step = projected.split([width, width + 2 * keys, self.heads], -1)
-        inner, kept = self.conv(inner, kept)
+        inner, kept = self.conv(inner, kept, documents)
         u, k, r = inner.split([width, keys, keys], -1)
         step = F.softplus(step + self.step_bias)
         log_decay = self.by_head(-step * self.a_log.to(step.dtype).exp())

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from dragon_exp.models.dragon.mixers.base import Shapes, Tensors
 from dragon_exp.models.dragon.mixers.config import MambaConfig
+from dragon_exp.models.dragon.mixers.documents import ONE, Documents
 from dragon_exp.models.dragon.mixers.mamba import MambaMixer, matrix, rms, step_bias
 from dragon_exp.models.dragon.mixers.scan import scan
 
@@ -57,11 +58,15 @@ class Mamba3Mixer(MambaMixer):
         rho = now.log_decay.exp() * _rewritten(state, now) + now.own * now.k.mT * now.u
         return self._finish(now.r @ rho, rho, now)
 
-    def chunk(self, state: Tensors, projected: Tensor) -> tuple[Tensor, Tensors]:
+    def chunk(
+        self, state: Tensors, projected: Tensor, documents: Documents = ONE
+    ) -> tuple[Tensor, Tensors]:
         now = self._select(projected, state[1])
         # Later tokens see both writes of a token: its own, and its follower's.
         weights = now.own + F.pad(now.previous, (0, 0, -1, 1))
-        y, rho = scan(now.r, now.k, weights * now.u, now.log_decay, _rewritten(state, now))
+        y, rho = scan(
+            now.r, now.k, weights * now.u, now.log_decay, _rewritten(state, now), documents
+        )
         return self._finish(y + now.own * (now.r * now.k).sum(-1, keepdim=True) * now.u, rho, now)
 
     def _select(self, projected: Tensor, phase: Tensor) -> Selected:

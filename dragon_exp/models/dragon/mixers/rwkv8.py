@@ -7,11 +7,11 @@ which matches suffixes with an automaton.
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dragon_exp.kernels.layer import wide
 from dragon_exp.models.dragon.mixers.base import Mixer, Shapes, Tensors
+from dragon_exp.models.dragon.mixers.documents import ONE, Documents
 
 EPS = 1e-6
 LEAST_DECAY = 0.5  # `chunk` divides by the decay to the power of its length, which must fit fp32
@@ -38,17 +38,20 @@ class Rwkv8Mixer(Mixer):
         rho, mass, x = state[0], state[1][..., None, :], x.to(d.dtype)
         return _weights(x, mass) @ rho, (d.mT * rho + x.mT * v, (d * mass + x)[..., 0, :])
 
-    def chunk(self, state: Tensors, x: Tensor, v: Tensor, d: Tensor) -> tuple[Tensor, Tensors]:
+    def chunk(
+        self, state: Tensors, x: Tensor, v: Tensor, d: Tensor, documents: Documents = ONE
+    ) -> tuple[Tensor, Tensors]:
         rho, mass, x = state[0], state[1][..., None, :], x.to(d.dtype)
         length, log_d = x.shape[-2], d.log()
         t = torch.arange(length, device=x.device)[:, None]
         faded, last = (log_d * t).exp(), (log_d * length).exp()
         k = x * (log_d * -(t + 1)).exp()
         # Shifted by a token, since subtracting a token's own k would cancel against EPS.
-        sums = mass + F.pad(k.cumsum(-2), (0, 0, 1, 0))
+        sums = documents.sums_before(mass, k)
         r = faded * _weights(x, faded * sums[..., :-1, :])
-        o = r @ rho + (r @ k.mT).tril(-1) @ v
-        return o, (last.mT * (rho + k.mT @ v), (last * sums[..., -1:, :])[..., 0, :])
+        o = documents.first(r @ rho) + documents.within(r @ k.mT).tril(-1) @ v
+        rho = documents.carried(rho) + k.mT @ documents.last(v)
+        return o, (last.mT * rho, (last * sums[..., -1:, :])[..., 0, :])
 
 
 def _weights(x: Tensor, mass: Tensor) -> Tensor:
