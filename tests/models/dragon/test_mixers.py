@@ -210,7 +210,7 @@ def test_a_state_of_another_model_is_refused():
 
 
 @pytest.mark.parametrize(
-    ("name", "chunk"), [("gated and shifted", 64), ("rwkv8", 5), ("mamba1", 8)]
+    ("name", "chunk"), [("gated and shifted", 64), ("rwkv8", 5), ("mamba3", 8)]
 )
 def test_the_compiled_executor_compiles_a_layer_once(name, chunk):
     """With a backend that only counts. A row of several chunks adds a graph for each length."""

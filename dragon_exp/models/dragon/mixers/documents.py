@@ -9,6 +9,15 @@ from torch import Tensor
 CLEAR = -1000.0  # a log decay whose exponential is exactly 0, even in fp64
 
 
+def running_sum(x: Tensor) -> Tensor:
+    """The cumulative sum of x [..., T, size] over the tokens."""
+    if not torch.compiler.is_compiling():
+        return x.cumsum(-2)
+    # For a few long rows, torch 2.11's compiler fails on a cumsum for a GPU.
+    with torch.autocast(x.device.type, enabled=False):
+        return x.new_ones(x.shape[-2], x.shape[-2]).tril() @ x
+
+
 class Documents(NamedTuple):
     """Each method sets to 0 what would cross a document's start. Without `starts`, nothing does."""
 
@@ -18,7 +27,7 @@ class Documents(NamedTuple):
         """Keep scores [B, H, T, T] between two tokens of one document."""
         if self.starts is None:
             return scores
-        index = self.starts.cumsum(-2)
+        index = running_sum(self.starts.float())
         return scores * (index == index.mT)
 
     def continuing(self, x: Tensor) -> Tensor:
@@ -27,13 +36,13 @@ class Documents(NamedTuple):
 
     def first(self, x: Tensor) -> Tensor:
         """Keep x [B, H, T, ...] at the tokens that may read the state before the chunk."""
-        return x if self.starts is None else x * (self.starts.cumsum(-2) == 0)
+        return x if self.starts is None else x * (running_sum(self.starts.float()) == 0)
 
     def last(self, x: Tensor) -> Tensor:
         """Keep x [B, H, T, ...] at the tokens that may write the state after the chunk."""
         if self.starts is None:
             return x
-        index = self.starts.cumsum(-2)
+        index = running_sum(self.starts.float())
         return x * (index == index[..., -1:, :])
 
     def carried(self, state: Tensor) -> Tensor:
@@ -46,7 +55,7 @@ class Documents(NamedTuple):
         """[B, H, T + 1, n]: the sum of x before each token, and after the last, from `earlier`."""
         if self.starts is None:
             return earlier + F.pad(x.cumsum(-2), (0, 0, 1, 0))
-        index = F.pad(self.starts, (0, 0, 0, 1)).cumsum(-2)
+        index = running_sum(F.pad(self.starts.float(), (0, 0, 0, 1)))
         reads = (index == index.mT[..., :-1]).tril(-1)
         with torch.autocast(x.device.type, enabled=False):
             return earlier * (index == 0) + reads.to(x.dtype) @ x

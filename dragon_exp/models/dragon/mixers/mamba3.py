@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from dragon_exp.models.dragon.mixers.base import Shapes, Tensors
 from dragon_exp.models.dragon.mixers.config import MambaConfig
-from dragon_exp.models.dragon.mixers.documents import ONE, Documents
+from dragon_exp.models.dragon.mixers.documents import ONE, Documents, running_sum
 from dragon_exp.models.dragon.mixers.mamba import MambaMixer, matrix, rms, step_bias
 from dragon_exp.models.dragon.mixers.scan import scan
 
@@ -73,7 +73,7 @@ class Mamba3Mixer(MambaMixer):
         z, u, k, r, step, rate, blend, angle = projected.split(self.parts, -1)
         step, blend = self.by_head(F.softplus(step + self.step_bias)), self.by_head(blend).sigmoid()
         rate = torch.where(rate >= 0, 1 + rate, 1 / (1 - rate.clamp(max=0))).clamp(min=1e-4)
-        turns = (math.pi * step * angle[:, None].tanh()).cumsum(-2)
+        turns = running_sum(math.pi * step * angle[:, None].tanh())
         phase = (phase[..., None, :] + turns) % math.tau  # unwrapped, it would lose precision
         k = _turn(self.k_gain * rms(self.by_group(k)) + self.k_bias[:, None], phase)
         r = _turn(self.r_gain * rms(self.by_group(r)) + self.r_bias[:, None], phase)

@@ -5,14 +5,14 @@ For each token: ρ ← e^ℓ ρ, then o = q · ρ, then ρ ← ρ + kᵀ v. So a
 
 from torch import Tensor
 
-from dragon_exp.models.dragon.mixers.documents import ONE, Documents
+from dragon_exp.models.dragon.mixers.documents import ONE, Documents, running_sum
 
 
 def scan(
     q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, rho: Tensor, documents: Documents = ONE
 ) -> tuple[Tensor, Tensor]:
     """o [B, H, T, D] and the new ρ [B, H, n, D]. q and k are [B, H, T, n], and ℓ [B, H, T, 1]."""
-    total = log_decay.cumsum(-2)
+    total = running_sum(log_decay)
     last = total[..., -1:, :]
     o = attend(q, k, v, log_decay, documents) + documents.first(total.exp()) * (q @ rho)
     written = documents.last((last - total).exp()) * v
@@ -23,6 +23,6 @@ def attend(
     q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, documents: Documents = ONE
 ) -> Tensor:
     """What each token reads of the earlier tokens in its own chunk."""
-    total = log_decay.cumsum(-2)
+    total = running_sum(log_decay)
     # Above the diagonal the exponent is positive and could overflow, so it is masked first.
     return (documents.within(q @ k.mT) * (total - total.mT).tril(-1).exp()).tril(-1) @ v
