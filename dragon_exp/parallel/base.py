@@ -155,6 +155,13 @@ class Strategy(ParallelStrategy):
             if type(parameter) is nn.Parameter:
                 parameter.data = parameter.new_empty(0)
 
+    def share_buffers(self) -> None:
+        """Give every rank the buffers that a checkpoint takes: rank 0's running statistics."""
+        if self.layout.data > 1 and self.layout.stages == 1:
+            for name, buffer in self.objective.model.named_buffers():
+                if name in self.shapes:
+                    dist.broadcast(buffer, 0)
+
     def evaluate(self, batch: MicroBatch) -> Sums | None:
         sums = Sums(*self.infer(*batch))
         return sums if self.reports else None

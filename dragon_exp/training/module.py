@@ -293,6 +293,8 @@ class Experiment(LightningModule):
     def validation_step(self, batch: Any) -> Tensor | None:
         """Returns the batch's mean loss, on the ranks that compute it."""
         item = self._item
+        if not self._validation_rounds:  # after callbacks have put averaged weights in place
+            self.strategy.share_buffers()
         seed_generators(derive_seed("validation", item.first_row))
         sums = self.strategy.evaluate(item.batch)
         self._validation_rounds += 1

@@ -130,6 +130,16 @@ def test_an_average_that_the_checkpoint_lacks_starts_anew(lab):
     assert_close(run.tensors(), run.tensors("training"))
 
 
+@pytest.mark.parametrize(
+    ("layout", "average"), [("ddp", EMA), pytest.param("fsdp", [], marks=pytest.mark.slow)]
+)
+def test_ranks_validate_the_running_statistics_that_are_saved(lab, command, layout, average):
+    own = ["model=custom", "model._target_=tests.own_code.Normalized", "trainer.max_steps=4"]
+    run = lab.train(*own, *average, f"parallel={layout}")
+    loss = command("eval", run.path, "--trust-code")["val/loss"]
+    assert loss == pytest.approx(run.series("val/loss")[4], rel=1e-6)
+
+
 def test_the_average_is_part_of_the_result(lab):
     lab.train(*REGRESSION, *EMA, "trainer.stop_at=1")
     for changed in ([], callback("EMAWeightAveraging", decay=0.9)):
