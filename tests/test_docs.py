@@ -125,7 +125,9 @@ def test_the_keys_choices_and_names_that_the_manual_quotes_exist():
                     "yaml",
                     "fingerprint",
                 )
-                is_entry = re.fullmatch(r"(groups|callbacks|data\.sources)\.\w+", key)
+                is_entry = re.fullmatch(
+                    r"(groups|callbacks|data\.sources|model\.options)\.\w+", key
+                )
                 exists = not is_key or is_entry or key in keys or rest.endswith("_target_")
             wrong += [f"{page.name}: {quoted}"] * (not exists)
     assert wrong == []

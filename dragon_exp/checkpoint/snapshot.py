@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
+from dragon_exp.checkpoint.frozen import frozen_names
 from dragon_exp.checkpoint.tensors import Reader
 from dragon_exp.errors import RunError
 from dragon_exp.hardware.devices import host_copy
@@ -31,12 +32,17 @@ def _named_state(
     strategy: Strategy, averaged: Mapping[str, Tensor] | None
 ) -> Iterator[tuple[str, str, Tensor]]:
     """(key, parameter's name, whole tensor) for the weights and the optimizer's state."""
+    frozen = frozen_names(strategy)
     for name, tensor in strategy.whole_weights():
-        yield f"{'model' if averaged is None else 'training'}/{name}", name, tensor
+        if name in frozen:
+            yield f"frozen/{name}", name, tensor
+        elif strategy.aliases.get(name) not in frozen:
+            yield f"{'model' if averaged is None else 'training'}/{name}", name, tensor
     for name, tensor in (averaged or {}).items():
         owner = strategy.aliases.get(name, name)
         whole = strategy.whole(owner, tensor.detach()) if owner in strategy.parameters else tensor
-        yield f"model/{name}", name, whole
+        if owner not in frozen or not whole.equal(strategy.whole_weight(owner).to(whole)):
+            yield f"model/{name}", name, whole
     for name in strategy.parameters:
         optimized = strategy.optimized(name)
         for key, value in sorted(strategy.optimizer.state.get(optimized, {}).items()):
@@ -62,11 +68,13 @@ def take_snapshot(
     # A pipeline's ranks hold different tensors already; elsewhere each takes a slice of every one.
     sliced = sharded and ranks.world > 1 and strategy.layout.stages == 1
     mesh = DeviceMesh.from_group(ranks.control, "cpu") if sliced else None
-    for key, name, tensor in _named_state(strategy, averaged):
-        writes = strategy.writer(name) == ranks.rank
+    for index, (key, name, tensor) in enumerate(_named_state(strategy, averaged)):
+        writes, is_frozen = strategy.writer(name) == ranks.rank, key.startswith("frozen/")
+        if sliced and is_frozen:  # these stay whole, and the ranks take turns
+            writes = index % ranks.world == ranks.rank
         if writes and name in strategy.groups.owners and not key.startswith("optimizer/"):
             finite &= bool(tensor.isfinite().all())
-        if mesh and tensor.numel() >= ranks.world and tensor.ndim:
+        if mesh and not is_frozen and tensor.numel() >= ranks.world and tensor.ndim:
             mine[key] = _slice(tensor, mesh, ranks.rank)
         elif writes:
             mine[key] = host_copy(tensor)

@@ -1,10 +1,12 @@
 """A checkpoint's tensors: safetensors (`full`) or torch.distributed.checkpoint (`sharded`).
 
 A key is `part/name`, where the part is `model`, `optimizer` or `extra`. If `model` has averaged
-weights, the part `training` has those that train.
+weights, the part `training` has those that train. Weights in the files that `frozen.py` writes
+belong to both.
 """
 
 import io
+import json
 import pickle
 import warnings
 from collections.abc import Mapping
@@ -23,9 +25,11 @@ from dragon_exp.errors import UsageError
 from dragon_exp.models.build import Weights
 from dragon_exp.models.dragon.bdh import read_state_dict
 from dragon_exp.models.dragon.lowbit.packing import unpack_weights
+from dragon_exp.runs.checkpoints import FROZEN
 from dragon_exp.runs.stored import StoredModel
 
 PARTS = ("model", "training", "optimizer", "extra")
+TIED = "tied"  # in the header of a file of frozen weights: the other names that some of them have
 _METADATA = ".metadata"
 
 warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or uninitialized")
@@ -52,7 +56,8 @@ def write_sharded(folder: Path, tensors: Mapping[str, Tensor], group: Any) -> No
     """Collective over `group`. When it returns on rank 0, every rank's file is complete."""
     # The tensors are on the host already, and copying ahead would open cuda:0 on every rank.
     writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
-    dcp.save(dict(tensors), storage_writer=writer, process_group=group, no_dist=group is None)
+    chosen = {key: x for key, x in tensors.items() if key.partition("/")[0] in PARTS}
+    dcp.save(chosen, storage_writer=writer, process_group=group, no_dist=group is None)
 
 
 class Reader:
@@ -64,6 +69,29 @@ class Reader:
 
     def shapes(self, part: str) -> dict[str, torch.Size]:
         """Each tensor's shape by its name, without reading the tensor."""
+        own = self._own_shapes(part)
+        if not own or part not in ("model", "training"):
+            return own
+        return {name: shape for name, (*_, shape) in self._frozen.items()} | own
+
+    @cached_property
+    def _frozen(self) -> dict[str, tuple[Path, str, torch.Size]]:
+        """Each frozen weight's file, its key in that file, and its shape."""
+        found = {}
+        for path in self.folder.glob(FROZEN):
+            with safe_open(path, "pt") as file:
+                keys = file.keys()
+                names = {key: key for key in keys} | json.loads(file.metadata()[TIED])
+                for name, key in names.items():
+                    found[name] = path, key, torch.Size(file.get_slice(key).get_shape())
+        return found
+
+    @cached_property
+    def _averaged(self) -> set[str]:
+        """Frozen weights that `model` has too, since their average differs from them."""
+        return self._frozen.keys() & self._own_shapes("model").keys()
+
+    def _own_shapes(self, part: str) -> dict[str, torch.Size]:
         if self.shards:
             index: Any = self.shards.metadata.state_dict_metadata
             return {name: index[f"{part}/{name}"].size for name in _names(index, part)}
@@ -74,9 +102,11 @@ class Reader:
             return {name: torch.Size(file.get_slice(name).get_shape()) for name in names}
 
     def read(self, part: str, name: str) -> Tensor:
+        is_frozen = part in ("model", "training") and name in self._frozen
+        if is_frozen and not (part == "model" and name in self._averaged):
+            return _read_tensor(*self._frozen[name][:2])
         if not self.shards:
-            with safe_open(self.folder / f"{part}.safetensors", "pt") as file:
-                return file.get_tensor(name).clone()  # a clone outlives the file
+            return _read_tensor(self.folder / f"{part}.safetensors", name)
         about: Any = self.shards.metadata.state_dict_metadata[f"{part}/{name}"]
         tensor = torch.empty(about.size, dtype=about.properties.dtype)
         dcp.load({f"{part}/{name}": tensor}, storage_reader=self.shards, no_dist=True)
@@ -84,6 +114,11 @@ class Reader:
 
     def read_all(self, part: str) -> dict[str, Tensor]:
         return {name: self.read(part, name) for name in self.shapes(part)}
+
+
+def _read_tensor(path: Path, key: str) -> Tensor:
+    with safe_open(path, "pt") as file:
+        return file.get_tensor(key).clone()  # a clone outlives the file
 
 
 def read_weights(

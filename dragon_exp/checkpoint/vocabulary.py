@@ -1,12 +1,13 @@
-"""Fit stored weights to a vocabulary to which a chat template has added tokens."""
+"""Fit stored weights to a new run, whose chat template may have added tokens."""
 
+import pkgutil
 from collections.abc import Mapping
 
 import torch
-from torch import Tensor
 
 from dragon_exp.checkpoint.tensors import read_weights
-from dragon_exp.config.schema import ModelConfig
+from dragon_exp.config.schema import Config
+from dragon_exp.models.base import grown
 from dragon_exp.models.build import Weights, meta_model
 from dragon_exp.runs.stored import StoredModel
 
@@ -19,28 +20,22 @@ def added_tokens(dataset: object) -> int:
 
 
 def starting_weights(
-    source: StoredModel, model: ModelConfig, dataset: object, resuming: bool = False
+    source: StoredModel, config: Config, dataset: object, resuming: bool = False
 ) -> Weights:
     """The weights of `source`. An added token gets the mean of the old tokens' weights.
 
     So its logit is the mean logit, and the model's predictions hardly change.
     """
+    model = config.model
     stored, old = read_weights(source, model, resuming), source.vocab_size or 0
+    if model.conversion and model.name == source.config.model.name:
+        stored = pkgutil.resolve_name(model.conversion)(stored, source, model, config.seed)
     new = old + added_tokens(dataset)
     if new == old or new != getattr(dataset, "vocab_size", None):
         return stored
     wanted = {name: x.shape for name, x in meta_model(model, new).state_dict().items()}
     shapes = resized(stored.shapes, wanted, old, new)
-
-    def read(name: str) -> Tensor:
-        tensor = stored.read(name)
-        for axis, size in enumerate(shapes[name]):
-            if size != tensor.shape[axis]:
-                mean = tensor.double().mean(axis, keepdim=True).to(tensor.dtype)
-                tensor = torch.cat([tensor, *[mean] * (new - old)], axis)
-        return tensor
-
-    return Weights(stored.source, shapes, read)
+    return Weights(stored.source, shapes, lambda name: grown(stored.read(name), shapes[name]))
 
 
 def resized(shapes: Shapes, wanted: Shapes, old: int, new: int) -> Shapes:

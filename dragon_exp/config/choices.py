@@ -12,6 +12,7 @@ from typing import Any
 MODULES = [
     "dragon_exp.models.dragon.config",
     "dragon_exp.models.config",
+    "dragon_exp.models.hf.config",
     "dragon_exp.data.config",
     "dragon_exp.optim.config",
     "dragon_exp.parallel.config",

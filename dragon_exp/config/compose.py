@@ -260,7 +260,7 @@ def _in_hydra_syntax(override: str) -> str:
         return f"{key}={value}"  # `+experiment=x` is a habit from other Hydra projects
     hint = hint_of(key)
     if hint is None:
-        may_be_new = key.startswith(("groups.", "callbacks.", "data.sources."))
+        may_be_new = key.startswith(("groups.", "callbacks.", "data.sources.", "model.options."))
         may_be_new |= key.endswith("._target_")
         return f"++{key}={value}" if may_be_new else override
     is_literal = value == "null" or re.fullmatch(r"'.*'|\".*\"", value, re.DOTALL)

@@ -30,6 +30,10 @@ class Custom(Node):
     def has_own_code(self) -> bool:
         return True
 
+    @property
+    def foreign_code(self) -> str:
+        return self._target_
+
 
 @dataclass
 class CustomModel(Custom, ModelConfig):
@@ -88,8 +92,8 @@ def custom_nodes(config: Config) -> Iterator[tuple[str, Custom]]:
 def require_trust(node: object, source: object, trusted: bool) -> None:
     """A stored config may name any code, so only its user can allow the import."""
     for each in (node, *vars(node).values()):
-        if isinstance(each, Custom) and not trusted:
+        if isinstance(each, Node) and each.foreign_code and not trusted:
             raise UsageError(
-                f"Opening {source} would import and run {each._target_}. If you trust it, pass "
+                f"Opening {source} would import and run {each.foreign_code}. If you trust it, pass "
                 "--trust-code (in Python, trust_code=True)."
             )

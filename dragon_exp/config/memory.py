@@ -50,7 +50,8 @@ def memory_advice(config: Config, layout: Layout) -> str:
 
 def weights_mb(config: Config, layout: Layout, parameters: int) -> float:
     """The least that a rank keeps on its device for weights, gradients and optimizer state."""
-    if isinstance(config.model, Custom) or "optimizer" in offloaded(config):
+    is_unknown = isinstance(config.model, Custom) or config.model.is_from_library
+    if is_unknown or "optimizer" in offloaded(config):
         return 0.0  # unknown: a user's tensors may be frozen or narrow
     copies = 1
     if not any(group.freezes for group in config.groups.values()):

@@ -169,7 +169,9 @@ def _entries(raw: Any, hint: Any, key: Key, path: str) -> dict[Any, Any]:
     ).items():
         if by is int and not re.fullmatch("[0-9]{1,18}", str(name)):
             raise UsageError(f"{path} is a mapping by step, and {name!r:.40} is not a step.")
-        if value is None:
+        if kind is Any:  # a library's own keys, for which null is a value
+            entries[by(name)] = to_dict(value)
+        elif value is None:
             entries.pop(by(name), None)
         elif dataclasses.is_dataclass(kind):
             entries[by(name)] = _build(kind, value, f"{path}.{name}")

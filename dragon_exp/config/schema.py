@@ -31,6 +31,15 @@ class Node:
         """Whether it names a user's class or function, itself or in one of its keys."""
         return False
 
+    @property
+    def foreign_code(self) -> str | None:
+        """The code that only --trust-code lets a stored config run."""
+        return None
+
+    def hub_files(self) -> dict[str, list[str]]:
+        """For each key that names a model on huggingface.co: its repository, then its files."""
+        return {}
+
     def is_set(self, key: str) -> bool:
         """Whether a key has another value than its default."""
         return bool(getattr(self, key) != getattr(type(self)(), key))
@@ -59,11 +68,25 @@ class ModelConfig(Node):
     is_splittable = False  # it offers `Splittable`, which tensor parallelism needs
     has_neurons = False  # Dragon's neurons, which memory.lean and callbacks=neurons need
     shares_layer_weights = False
+    is_from_library = False  # so its code may branch on values, or freeze and skip parameters
+    conversion = ""  # the dotted path of what fits run.init_from's weights, if of its own kind
     # Keys that only some models have.
     n_layer = cast(int | None, None)
     n_embd = cast(int | None, None)
     executor = cast(str | None, None)
     quant = cast(Any, None)
+
+    @property
+    def own_tokenizer(self) -> str | None:
+        """The default of data.tokenizer."""
+        return None
+
+    def keys_when_trusted(self) -> dict[str, Any]:
+        """The keys that --trust-code sets."""
+        return {}
+
+    def keep_as_stored(self, stored: "ModelConfig") -> None:
+        """Take what `resolve` filled in at the first launch of the run that continues."""
 
     @classmethod
     def for_subclass(cls) -> Any:
@@ -167,10 +190,6 @@ class TaskConfig(Node):
     @property
     def stretches(self) -> Stretches | None:
         return None
-
-    def hub_files(self) -> dict[str, list[str]]:
-        """For each key that names a model on huggingface.co: its repository, then its files."""
-        return {}
 
 
 @dataclass

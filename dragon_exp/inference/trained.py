@@ -1,25 +1,26 @@
 """A stored model, opened in one process."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any, overload
 
-import psutil
 import torch
 from torch import nn
 
 from dragon_exp.checkpoint.tensors import read_weights
 from dragon_exp.config.custom import require_trust
 from dragon_exp.config.schema import Config
+from dragon_exp.data.chat.template import Message
 from dragon_exp.data.reading.tokenizers import Tokenizer, stored_tokenizer
 from dragon_exp.errors import UsageError
 from dragon_exp.hardware.devices import this_machine
-from dragon_exp.inference.limits import check_generation
+from dragon_exp.inference.generator import Chat, Given, TextGenerator, is_one_prompt
+from dragon_exp.inference.limits import BATCH_SIZE, Request
 from dragon_exp.models.build import construct, load_weights
-from dragon_exp.models.contracts import Stateful, offers
 from dragon_exp.runs.stored import StoredModel
 from dragon_exp.seeds import restoring_generators
-from dragon_exp.tasks.lm.generation import Sampling, continue_text
+from dragon_exp.tasks.lm.generation import Sampling
 
 
 @dataclass(frozen=True)
@@ -32,48 +33,15 @@ class Trained:
     step: int
     precision: str
 
-    def stream(
-        self, prompt: str, tokens: int, sampling: Sampling, window: int | None, samples: int = 1
-    ) -> Iterator[list[str]]:
-        data = self.config.data
-        if self.tokenizer is None:
-            raise UsageError("This model was not trained on text, so it cannot write any.")
-        check_generation(prompt, tokens, samples, window)
-        if window is None and not offers(self.model, Stateful):
-            window = data.seq_len
-        if samples > 1:
-            self._check_memory(samples, min(len(prompt) + tokens, window or 2**31))
-        return continue_text(
-            self.model,
-            self.tokenizer,
-            prompt,
-            tokens,
-            sampling,
-            window,
-            self.precision,
-            samples,
-            data.stop_text,
-        )
-
-    def _check_memory(self, samples: int, context: int) -> None:
-        """Refuse if not even two copies of each sample's state, or else its logits, would fit."""
-        assert self.tokenizer
-        if offers(self.model, Stateful):
-            each = 2 * sum(state.nbytes for state in self.model.initial_state(1).layers)
-        else:
-            each = 2 * context * self.tokenizer.vocab_size
-        device = next(self.model.parameters()).device
-        is_gpu = device.type == "cuda"
-        room = torch.cuda.mem_get_info(device)[1] if is_gpu else psutil.virtual_memory().total
-        if samples * each > room:
-            raise UsageError(
-                f"{samples:,} samples at once need over {samples * each / 1e9:,.1f} GB, and "
-                f"{device.type} has {room / 1e9:,.1f} GB. Lower --samples."
-            )
-
+    @overload
     def generate(
+        self, prompt: str | list[Message] = ..., tokens: int = ..., **options: Any
+    ) -> str: ...
+    @overload
+    def generate(self, prompt: list[Given], tokens: int = ..., **options: Any) -> list[str]: ...
+    def generate(  # type: ignore[misc]
         self,
-        prompt: str = "\n",
+        prompt: Any = "\n",
         tokens: int = 200,
         *,
         temperature: float = 1.0,
@@ -81,10 +49,48 @@ class Trained:
         top_p: float | None = None,
         seed: int = 0,
         window: int | None = None,
-    ) -> str:
-        """The text that follows `prompt`. `window` limits how far back the model sees."""
-        pieces = self.stream(prompt, tokens, Sampling(temperature, top_k, top_p, seed), window)
-        return "".join(piece for (piece,) in pieces)
+        stop: str | Sequence[str] = (),
+        ignore_eos: bool = False,
+        batch_size: int = BATCH_SIZE,
+    ) -> str | list[str]:
+        """The text that follows `prompt`, or the answer if it is a list of messages.
+
+        For a list of prompts, the result is a list. The options are the flags of `generate`.
+        """
+        request = Request(tokens, 1, window, stop, ignore_eos, batch_size)
+        generator = self.generator(request, Sampling(temperature, top_k, top_p, seed))
+        is_one = is_one_prompt(prompt)
+        texts = [each.text for each in generator.write([prompt] if is_one else list(prompt))]
+        return texts[0] if is_one else texts
+
+    def chat(
+        self,
+        system: str | None = None,
+        tokens: int = 200,
+        *,
+        temperature: float = 1.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int = 0,
+        window: int | None = None,
+        stop: str | Sequence[str] = (),
+    ) -> Chat:
+        """A conversation: `chat.say(text)` returns the answer, of at most `tokens` tokens."""
+        request = Request(tokens, 1, window, stop)
+        return Chat(self.generator(request, Sampling(temperature, top_k, top_p, seed)), system)
+
+    def stream(
+        self, prompt: str, tokens: int, sampling: Sampling, window: int | None, samples: int = 1
+    ) -> Iterator[list[str]]:
+        """Each item holds the next piece of each sample."""
+        steps = self.generator(Request(tokens, samples, window), sampling).stream(prompt)
+        return ([each.take() for each in completions] for completions in steps)
+
+    def generator(self, request: Request, sampling: Sampling) -> TextGenerator:
+        if self.tokenizer is None:
+            raise UsageError("This model was not trained on text, so it cannot write any.")
+        data = self.config.data
+        return TextGenerator(self.model, self.tokenizer, data, self.precision, request, sampling)
 
 
 def open_trained(stored: StoredModel, device: str, trust_code: bool) -> Trained:

@@ -14,7 +14,7 @@ from dragon_exp.data.datamodule import overrides
 from dragon_exp.errors import UsageError
 from dragon_exp.launch.starting_weights import find_start
 from dragon_exp.models.build import check_weights, meta_model
-from dragon_exp.models.contracts import Tunable, require_isolating
+from dragon_exp.models.contracts import Tunable, conventions_of, require_isolating
 from dragon_exp.models.dragon import bdh
 from dragon_exp.optim.build import build_optimizer, check_settings, muon_matrices
 from dragon_exp.optim.groups import Groups
@@ -110,7 +110,7 @@ def check_launch(
     if isinstance(dataset, ChecksSources):
         dataset.check_sources()
     if source:
-        check_weights(model, starting_weights(source, config.model, dataset).shapes, source.path)
+        check_weights(model, starting_weights(source, config, dataset).shapes, source.path)
         _log_source(config, source, dataset)
     return model
 
@@ -123,6 +123,7 @@ def check_training(config: Config, layout: Layout, dataset: Dataset) -> nn.Modul
     model = meta_model(config.model, getattr(dataset, "vocab_size", None))
     adopt_model(config, model, dataset, torch.device("cpu"))
     _warn_of_uncalled_methods(config, model)
+    conventions_of(model).check_length(config.data.seq_len or 0, "data.seq_len")
     groups = Groups(config.groups, model)
     groups.check_trainable(config.trainer.max_steps)
     matrices = muon_matrices(config.optimizer, model)

@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from dragon_exp.checkpoint.vocabulary import added_tokens
 from dragon_exp.config.layout import Layout
 from dragon_exp.config.schema import Config
 from dragon_exp.data.build import build_dataset
@@ -14,6 +15,7 @@ from dragon_exp.data.contracts import Dataset, Described
 from dragon_exp.errors import UsageError
 from dragon_exp.launch.check_run import check_folder, check_launch, has_other_data
 from dragon_exp.launch.spec import build_spec
+from dragon_exp.models.contracts import Pretrained
 from dragon_exp.runs.checkpoints import Checkpoint, clean_up
 from dragon_exp.runs.console import log, logging_to
 from dragon_exp.runs.files import system_reason, update_link
@@ -43,6 +45,8 @@ def open_run(
             yield None
             return
         model = check_launch(config, layout, dataset, None if checkpoint else weights)
+        if isinstance(model, Pretrained) and not checkpoint:
+            model.check_start(config, added_tokens(dataset))
         spec = build_spec(config, layout, model, dataset)
         del model  # a user's model may have real weights, which would stay in memory
 

@@ -33,6 +33,7 @@ def fill_auto_keys(config: Config, folder: RunFolder, stored: Config | None) -> 
     config = with_absolute_paths(config)
     if stored:
         config.data.keep_reading_as(stored.data)
+        config.model.keep_as_stored(stored.model)
     run = config.run
     run.name = run.name or (stored.run.name if stored else folder.path.name)
     run.root = str(user_path(run.root).absolute())

@@ -23,6 +23,15 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             module.training = training
 
 
+def grown(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """Weights for a larger vocabulary, in which each new token has the mean of the old ones'."""
+    for axis, size in enumerate(shape):
+        if added := size - tensor.shape[axis]:
+            mean = tensor.double().mean(axis, keepdim=True).to(tensor.dtype)
+            tensor = torch.cat([tensor, *[mean] * added], axis)
+    return tensor
+
+
 class StagedModel(nn.Module):
     """A chain of stages with counter-based dropout."""
 

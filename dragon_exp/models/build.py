@@ -18,7 +18,7 @@ from dragon_exp.config.instantiate import instantiate, load_target
 from dragon_exp.config.schema import ModelConfig
 from dragon_exp.errors import UsageError
 from dragon_exp.models.base import StagedModel
-from dragon_exp.models.contracts import Initialized
+from dragon_exp.models.contracts import Initialized, Pretrained
 from dragon_exp.models.rehearsal import Findings, rehearse
 from dragon_exp.runs.console import log
 from dragon_exp.seeds import derive_seed, restoring_generators, seed_generators
@@ -135,12 +135,17 @@ def build_model(config: ModelConfig, vocab_size: int | None, seed: int) -> nn.Mo
     if isinstance(model, Initialized):
         for name, parameter in model.named_parameters():
             parameter.data.copy_(_initial_value(model, seed, name))
+    if isinstance(model, Pretrained):
+        cast(nn.Module, model).load_state_dict(model.initial_buffers(), strict=False)
     return model
 
 
+def weight_generator(seed: int, name: str) -> torch.Generator:
+    return torch.Generator().manual_seed(derive_seed("weights", seed, name))
+
+
 def _initial_value(model: Initialized, seed: int, name: str) -> Tensor:
-    generator = torch.Generator().manual_seed(derive_seed("weights", seed, name))
-    return model.initial_value(name, generator)
+    return model.initial_value(name, weight_generator(seed, name))
 
 
 def start_model(
@@ -162,6 +167,8 @@ def start_model(
         check_weights(model, stored.shapes, stored.source)
         rest = stored.shapes.keys() - dict(model.named_parameters(remove_duplicate=False)).keys()
         model.load_state_dict({name: stored.read(name) for name in rest}, strict=False)
+    elif isinstance(model, Pretrained):
+        model.load_state_dict(model.initial_buffers(), strict=False)
     for name, parameter in model.named_parameters():
         if not parameter.is_meta:  # the constructor named a device for it
             parameter.data.copy_(values(name))

@@ -1,14 +1,15 @@
 """What a model may offer beyond `forward`. Any `nn.Module` trains on one device, DDP and FSDP."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from inspect import signature
-from typing import NamedTuple, Protocol, TypeGuard, TypeVar, cast, runtime_checkable
+from typing import Any, NamedTuple, Protocol, TypeGuard, TypeVar, cast, runtime_checkable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from dragon_exp.config.schema import Config
 from dragon_exp.errors import UsageError
 
 Offered = TypeVar("Offered")
@@ -20,6 +21,40 @@ class Initialized(Protocol):
 
     def initial_value(self, name: str, generator: torch.Generator) -> Tensor:
         """The whole parameter `name`, on the CPU, drawn from `generator` alone."""
+
+
+@runtime_checkable
+class Pretrained(Initialized, Protocol):
+    """A model whose initial weights may come from files."""
+
+    def initial_buffers(self) -> dict[str, Tensor]:
+        """The entries of its state dict that are not parameters, if the files have them."""
+
+    def check_start(self, config: Config, added_tokens: int) -> None:
+        """Called before a run's first step. It refuses files that do not load."""
+
+
+@dataclass(frozen=True)
+class Conventions:
+    """What a model from another library states in its attribute `conventions`."""
+
+    modules: Mapping[str, str] = field(default_factory=dict)  # its names for embed and lm_head
+    window: int | None = None  # the longest text that it was pretrained on
+    most_tokens: int | None = None  # the longest that it can read at all
+    start_token: int | None = None
+    end_tokens: Sequence[int] = ()
+
+    def check_length(self, tokens: int, what: str) -> None:
+        if self.most_tokens and tokens > self.most_tokens:
+            raise UsageError(
+                f"{what} is {tokens:,} tokens, and this model has positions for only "
+                f"{self.most_tokens:,}. Make it shorter."
+            )
+
+
+def conventions_of(model: object) -> Conventions:
+    found = getattr(model, "conventions", None)
+    return found if isinstance(found, Conventions) else Conventions()
 
 
 @runtime_checkable
@@ -66,6 +101,13 @@ class Staged(Protocol):
 
 
 @runtime_checkable
+class Layered(Protocol):
+    """For a model without stages: FSDP gathers these modules, and recomputes them, one by one."""
+
+    def layer_modules(self) -> Sequence[nn.Module]: ...
+
+
+@runtime_checkable
 class Summarizing(Staged, Protocol):
     """Stages whose output starts with summaries, which a pipeline sends to a rank only once.
 
@@ -104,6 +146,14 @@ class Replayable(Stateful, Protocol):
 
     def constant_weights(self) -> AbstractContextManager[None]:
         """A block in which the weights do not change, so that casts of them may be kept."""
+
+
+@runtime_checkable
+class Cached(Protocol):
+    """A cache that grows with the text, such as attention's keys and values, for generation."""
+
+    def read_with_cache(self, tokens: Tensor, cache: Any) -> tuple[Tensor, Any]:
+        """The next token's logits [B, vocab] after tokens [B, T], and the cache, at first None."""
 
 
 @runtime_checkable

@@ -8,7 +8,7 @@ from torch import nn
 
 from dragon_exp.config.schema import GroupConfig
 from dragon_exp.errors import UsageError, suggest
-from dragon_exp.models.contracts import Undecayed
+from dragon_exp.models.contracts import Undecayed, conventions_of
 
 
 def select(pattern: str, names: Sequence[str], key: str) -> list[str]:
@@ -25,6 +25,11 @@ def select(pattern: str, names: Sequence[str], key: str) -> list[str]:
     return found
 
 
+def _in_own_names(pattern: str, modules: Mapping[str, str]) -> str:
+    """The presets say `embed` and `lm_head`, which a library's model may call otherwise."""
+    return re.sub(r"(?<![\w.*])\w+(?![\w*])", lambda word: modules.get(word[0], word[0]), pattern)
+
+
 class Groups:
     """A model's trainable parameters, each in the last group that matches it, or in none."""
 
@@ -32,10 +37,12 @@ class Groups:
         self.configs, self.model = configs, model
         # Parameters that the model itself froze stay out of training.
         self.sizes = {name: p.numel() for name, p in model.named_parameters() if p.requires_grad}
+        self.fixed = {name for name, p in model.named_parameters() if not p.requires_grad}
         self.undecayed = set(model.undecayed_parameters() if isinstance(model, Undecayed) else ())
         self.owners: dict[str, str | None] = dict.fromkeys(self.sizes)
         for group, config in configs.items():
-            for name in select(config.match or group, list(self.sizes), f"groups.{group}.match"):
+            pattern = _in_own_names(config.match or group, conventions_of(model).modules)
+            for name in select(pattern, list(self.sizes), f"groups.{group}.match"):
                 self.owners[name] = group
         for group in configs:
             if not self.members(group):

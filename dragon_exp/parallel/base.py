@@ -17,7 +17,7 @@ from dragon_exp.errors import UsageError
 from dragon_exp.lightning_internals import sync_tensor
 from dragon_exp.models.base import evaluating
 from dragon_exp.models.build import Values
-from dragon_exp.models.contracts import Staged, require_intact
+from dragon_exp.models.contracts import Layered, Staged, require_intact
 from dragon_exp.optim.build import build_optimizer, muon_matrices
 from dragon_exp.optim.groups import Groups
 from dragon_exp.optim.optimizers import local
@@ -51,7 +51,7 @@ class Strategy(ParallelStrategy):
     @classmethod
     def check_support(cls, config: Config, layout: Layout, model: nn.Module, task: Task) -> None:
         """Refuse a model or a task that does not offer what this layout needs."""
-        if config.memory.recompute_every and not isinstance(model, Staged):
+        if config.memory.recompute_every and not isinstance(model, Staged | Layered):
             raise UsageError(
                 "memory.recompute_every needs a model that offers stages(). Set it to 0."
             )

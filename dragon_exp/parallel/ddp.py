@@ -33,6 +33,7 @@ class DdpStrategy(Strategy):
         self.gradient_divisor = self.layout.data
         # Without find_unused_parameters, DDP waits for a gradient of every parameter.
         may_skip = config.model.has_own_code or config.task.has_own_code
+        may_skip |= config.model.is_from_library
         may_skip |= any(g.freezes and not g.always_frozen for g in config.groups.values())
         self.runner = self._ddp = self.wrapper(
             self.objective,

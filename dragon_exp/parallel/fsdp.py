@@ -25,7 +25,7 @@ from torch.distributed.fsdp import (
 from torch.distributed.tensor import DTensor, Shard
 
 from dragon_exp.hardware.devices import DTYPES
-from dragon_exp.models.contracts import Staged
+from dragon_exp.models.contracts import Layered, Staged
 from dragon_exp.optim.optimizers import local
 from dragon_exp.parallel.base import Strategy
 from dragon_exp.parallel.collectives import Collectives
@@ -126,5 +126,7 @@ def _separate_layers(model: nn.Module) -> list[nn.Module]:
     """Layers that are modules with parameters of their own, so they can be gathered one by one."""
     runs = [stage.run for stage in model.stages()] if isinstance(model, Staged) else []
     layers = [run for run in runs if isinstance(run, nn.Module)]
+    if isinstance(model, Layered) and not runs:
+        layers = list(model.layer_modules())
     uses = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
     return [layer for layer in layers if all(uses[id(p)] == 1 for p in layer.parameters())]

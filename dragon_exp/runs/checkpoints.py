@@ -23,11 +23,13 @@ from dragon_exp.runs.console import log
 from dragon_exp.runs.files import read_json, sync, update_link, write_json
 from dragon_exp.runs.folder import RunFolder, check_format
 
-CHECKPOINT_FORMAT = 2  # 2 has averaged weights. A checkpoint without them is still format 1.
+# 2 has averaged weights, and 3 has files of frozen ones. A checkpoint with neither is format 1.
+CHECKPOINT_FORMAT = 3
 MANIFEST = "checkpoint.json"
 TOKENIZER = "tokenizer.json"
 CHAT_TEMPLATE = "chat_template.jinja"
 CARRIED = "carried-*.safetensors"  # a streamed run's state, which only resuming reads
+FROZEN = "frozen*.safetensors"  # weights that never train; checkpoints share these files
 SAVED = "Saved"  # starts the line that each checkpoint leaves in the run's log
 _NAME = re.compile(r"step-(\d+)(-unvalidated)?")
 _FIELDS: dict[str, Any] = {

@@ -48,6 +48,7 @@ def uses_program(config: Config, layout: Layout, callbacks: Sequence[Callback]) 
     # Users' code may branch on values or change shapes, which only they can know.
     outside_step = ("callbacks.", "logger", "schedule", "groups.")
     own_code = any(not key.startswith(outside_step) for key, _ in custom_nodes(config))
+    own_code |= config.model.is_from_library
     return layout.accelerator == "cuda" and not obstacle and not own_code
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from dragon_exp.models.contracts import Keyed, Stage, Staged
+from dragon_exp.models.contracts import Keyed, Layered, Stage, Staged
 
 
 def run_stages(
@@ -34,7 +34,11 @@ def run_stages(
 
 def recompute(model: nn.Module, every: int) -> None:
     """Make `model` recompute its layers. It is still called as a module, so hooks still run."""
-    assert isinstance(model, Staged)
+    if not isinstance(model, Staged):
+        assert isinstance(model, Layered)
+        for layer in model.layer_modules():
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+        return
     span = range(len(model.stages()))
     model.forward = lambda x, **starts: run_stages(model, span, x, x, every, **starts)
     if hasattr(model, "recompute_every"):  # for `advance`, which has no stages

@@ -129,7 +129,7 @@ def attach_new_model(
 ) -> Batches:
     """Build the model, from `source`'s weights if given, and attach it to `strategy`."""
     config, vocab_size = strategy.config, getattr(dataset, "vocab_size", None)
-    stored = starting_weights(source, config.model, dataset, resuming) if source else None
+    stored = starting_weights(source, config, dataset, resuming) if source else None
     with allocating_weights(strategy):
         return attach_model(
             strategy, dataset, *start_model(config.model, vocab_size, config.seed, stored)

@@ -21,10 +21,10 @@ from dragon_exp.sweep.bundle_file import read_bundle
 from tests.support import ROOT
 
 CHOICES = [f"{g}={c}" for g, choices in group_choices().items() for c in choices if c != "custom"]
-# The overrides that a task's choices cannot be composed without.
+# The overrides that some choices cannot be composed without.
 NEEDS = {
     choice: overrides
-    for file in ROOT.glob("tests/tasks/*/needs.yaml")
+    for file in ROOT.glob("tests/*/*/needs.yaml")
     for choice, overrides in yaml.safe_load(file.read_text()).items()
 }
 

@@ -43,6 +43,9 @@ def _downloads(
     for key, (repository, *files) in task.hub_files().items():
         if _is_only_on_hub(repository, *files):
             yield f"task.{key}", getattr(task, key)
+    for key, (repository, *files) in config.model.hub_files().items():
+        if _is_only_on_hub(repository, *files) and not source():
+            yield f"model.{key}", repository
     name = data.tokenizer or "bytes"
     is_built_in = name == "bytes" or getattr(data, "vocab_size", None) is not None
     if not is_built_in and _is_only_on_hub(name, "tokenizer.json"):

@@ -10,6 +10,7 @@ from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from operator import itemgetter
 from pathlib import Path
 from typing import Any, overload
@@ -175,7 +176,34 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def decoder(self) -> Callable[[Sequence[int]], str]:
         stream = tokenizers.decoders.DecodeStream(skip_special_tokens=False)
-        return lambda tokens: "".join(stream.step(self._inner, token) or "" for token in tokens)
+        # The library decodes a run of byte tokens as a whole. One stray byte would then change
+        # text that the stream has returned already, and the stream would raise.
+        utf8, raw, started = (
+            codecs.getincrementaldecoder("utf-8")("replace"),
+            self._raw_bytes,
+            False,
+        )
+
+        def decode(token: int) -> str:
+            nonlocal started
+            is_first, started = not started, True
+            if token not in raw:
+                return utf8.decode(b"", final=True) + (stream.step(self._inner, token) or "")
+            if is_first:  # or the stream would take the next word for the first, and drop its space
+                stream.step(self._inner, self._inner.token_to_id("<0x41>"))
+            return utf8.decode(raw[token])
+
+        if not raw:
+            return lambda tokens: "".join(stream.step(self._inner, each) or "" for each in tokens)
+        return lambda tokens: "".join(map(decode, tokens))
+
+    @cached_property
+    def _raw_bytes(self) -> dict[int, bytes]:
+        """The tokens that stand for one byte each, if the tokenizer falls back to bytes."""
+        ids = {self._inner.token_to_id(f"<0x{byte:02X}>"): bytes([byte]) for byte in range(256)}
+        letter = self._inner.token_to_id("<0x41>")
+        falls_back = letter is not None and self._inner.decode([letter], False) == "A"
+        return {i: byte for i, byte in ids.items() if i is not None} if falls_back else {}
 
     def count_bytes(self, tokens: NDArray[Any]) -> int:
         return len(self._inner.decode(tokens.tolist(), skip_special_tokens=True).encode())

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from dragon_exp.data.reading.tokenizers import Tokenizer
 from dragon_exp.kernels.layer import wide
 from dragon_exp.models.contracts import Replayable, Stateful, offers
-from dragon_exp.tasks.lm.generation import PREFILL, Sampling, with_tensor_position
+from dragon_exp.tasks.lm.contexts import PREFILL, with_tensor_position
+from dragon_exp.tasks.lm.generation import Sampling
 
 # Each pass gives logits [B, vocab], and the rows that have no more prompt to read.
 Passes = Iterator[tuple[Tensor, Sequence[int]]]

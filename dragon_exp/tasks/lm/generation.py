@@ -3,19 +3,19 @@
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import cast
 
 import torch
 from torch import Tensor, nn
 
-from dragon_exp.data.reading.tokenizers import Tokenizer
 from dragon_exp.errors import UsageError
 from dragon_exp.hardware.devices import autocast
 from dragon_exp.hardware.graphs import GraphedFunction
-from dragon_exp.models.contracts import Replayable, State, Stateful, offers
+from dragon_exp.models.contracts import Replayable, offers
+from dragon_exp.tasks.lm.contexts import Context, new_context
 
-PREFILL = 1024  # prompt tokens read at once
 CHUNK = 64  # tokens that a GPU writes before the host fetches them
+NONE = -1  # in place of a token, in a row that is shorter than others
+COLDEST = 1e-20  # a lower temperature is greedy: dividing by it could overflow fp32
 
 
 @dataclass(frozen=True)
@@ -37,13 +37,13 @@ class Sampling:
 
     def pick(self, logits: Tensor, uniform: Tensor) -> Tensor:
         """Tokens [B, 1] from logits [B, vocab] and a draw in [0, 1) for each row, [B, 1]."""
-        if self.temperature == 0:
+        if self.temperature < COLDEST:
             return logits.argmax(-1, keepdim=True)
         logits, order = logits.float(), None
         if self.top_k is not None or self.top_p is not None:
             logits, order = logits.topk(min(self.top_k or logits.shape[-1], logits.shape[-1]))
         if self.temperature != 1:
-            logits = logits / self.temperature
+            logits = logits / min(self.temperature, 1 / COLDEST)
         cumulative = logits.softmax(-1).cumsum(-1)
         total = cumulative[:, -1:]
         if self.top_p is not None:  # the first cumulative sum that reaches p
@@ -52,58 +52,38 @@ class Sampling:
         return index if order is None else order.gather(-1, index)
 
 
-def with_tensor_position(state: State, device: torch.device) -> State:
-    """`advance_` updates the position in place. On MPS it stays on the CPU, which has fp64."""
-    device = torch.device("cpu") if device.type == "mps" else device
-    return state._replace(position=torch.as_tensor(state.position).to(device, copy=True))
-
-
 class _Sampler:
-    """Keeps a model's state and last token in fixed tensors, so a CUDA graph can replay steps."""
+    """Keeps the last token and the draws in fixed tensors, so a CUDA graph can replay steps."""
 
-    def __init__(self, model: Stateful, rows: int, sampling: Sampling, device: torch.device):
-        self.model, self.sampling = model, sampling
-        self.in_place = offers(model, Replayable)
-        self.state = model.initial_state(rows)
-        if self.in_place:
-            self.state = with_tensor_position(self.state, device)
+    def __init__(self, context: Context, sampling: Sampling, vocab_size: int | None) -> None:
+        self.context, self.sampling, self.vocab_size = context, sampling, vocab_size
+        rows, device = context.rows, context.device
         self.token = torch.zeros(rows, 1, dtype=torch.long, device=device)
         self.draws = torch.zeros(rows, CHUNK, device=device)
         self.sampled = torch.zeros(rows, CHUNK, dtype=torch.long, device=device)
         self.column = torch.zeros(1, dtype=torch.long, device=device)
-        self.run = GraphedFunction[None](device if self.in_place else torch.device("cpu"), False)
+        self.run = GraphedFunction[None](device if context.in_place else torch.device("cpu"), False)
 
-    def prefill(self, context: Tensor) -> None:
-        """Reset the state, and read `context` [B, T], PREFILL tokens at a time."""
-        fresh = self.model.initial_state(len(context))
-        if self.in_place:
-            torch._foreach_copy_(self.state.layers, fresh.layers)
-            cast(Tensor, self.state.position).fill_(fresh.position)
-        else:
-            self.state = fresh
-        for start in range(0, context.shape[1] - 1, PREFILL):
-            self._advance(context[:, :-1][:, start : start + PREFILL])
-        self.token.copy_(context[:, -1:])
+    def start_after(self, text: Tensor) -> None:
+        self.context.move_to(text[:, :-1])
+        self.token.copy_(text[:, -1:])
 
-    def sample(self, draws: Tensor) -> Tensor:
-        """Sample k tokens a row, from uniform draws [B, k]."""
+    def sample(self, draws: Tensor, given: Tensor) -> Tensor:
+        """Sample k tokens a row, from uniform draws [B, k]. A token in `given` takes precedence."""
         self.draws[:, : draws.shape[1]] = draws
+        self.sampled.fill_(NONE)[:, : given.shape[1]] = given
         self.column.zero_()
         for _ in range(draws.shape[1]):
             self.run(self._step)
         return self.sampled[:, : draws.shape[1]].clone()
 
     def _step(self) -> None:
-        logits = self._advance(self.token)[:, -1]
-        self.token.copy_(self.sampling.pick(logits, self.draws.index_select(1, self.column)))
+        logits = self.context.read(self.token)[:, : self.vocab_size]
+        picked = self.sampling.pick(logits, self.draws.index_select(1, self.column))
+        given = self.sampled.index_select(1, self.column)
+        torch.where(given == NONE, picked, given, out=self.token)
         self.sampled.index_copy_(1, self.column, self.token)
         self.column.add_(1)
-
-    def _advance(self, tokens: Tensor) -> Tensor:
-        if self.in_place:
-            return cast(Replayable, self.model).advance_(tokens, self.state)
-        logits, self.state = self.model.advance(tokens, self.state)
-        return logits
 
 
 @torch.no_grad()
@@ -114,74 +94,54 @@ def generate(
     sampling: Sampling,
     window: int | None = None,
     precision: str = "fp32",
+    *,
+    samples: int | None = None,
+    vocab_size: int | None = None,
+    kept: Context | None = None,
 ) -> Iterator[Tensor]:
     """Continue prompts [B, T] by `count` tokens, which come in chunks [B, k] on the CPU.
 
-    A model without state sees the last `window` tokens. A model with state is reset whenever it
-    has read `window` tokens, and then rereads the last half of them.
+    A model with a state or a cache is reset whenever it has read `window` tokens, and then rereads
+    the last half of them. Any other model sees the last `window` tokens.
+
+    A shorter prompt ends in NONE, and then none may be longer than `window`. All rows are at one
+    position, so no model needs a mask: a longer prompt is still read while other rows sample. The
+    chunks have NONE before and after a row's own tokens.
+
+    Row b takes the random draws of sample b modulo `samples`. Only tokens below `vocab_size` are
+    sampled. `kept` is a context that outlasts the call, so that the next call need not reread.
     """
     device, rows = prompts.device, len(prompts)
+    prompts = prompts[:, -(window or 0) :]
+    lengths = (prompts != NONE).sum(1, keepdim=True).cpu()
+    shortest = int(lengths.min())
+    text, given = prompts[:, :shortest], prompts[:, shortest:]
     generator = torch.Generator().manual_seed(sampling.seed)
-    sampler = _Sampler(model, rows, sampling, device) if offers(model, Stateful) else None
-    context, room = prompts[:, -(window or 0) :], 0
+    draws = torch.rand(count, samples or rows, generator=generator)
+    owners = torch.arange(rows)[:, None] % (samples or rows)
+    context = kept or new_context(model, rows, device)
+    sampler = _Sampler(context, sampling, vocab_size)
+    # A kept context must not read past the token at which the caller stops.
+    most = CHUNK if prompts.is_cuda and context.in_place and not kept else 1
+    done, steps, room = 0, count and count + given.shape[1], 0
     with ExitStack() as stack:
         if offers(model, Replayable):
             with autocast(device, precision):
                 stack.enter_context(model.constant_weights())
-        while count:
+        while done < steps:
             # Autocast must not stay on while the caller has a chunk.
             with autocast(device, precision):
-                if sampler and not room:
-                    sampler.prefill(context)
-                    room = window - context.shape[1] + 1 if window else count
-                size = min(count, room, CHUNK if prompts.is_cuda else 1) if sampler else 1
-                draws = torch.rand(size, rows, generator=generator).T.to(device)
-                if sampler:
-                    tokens = sampler.sample(draws)
-                else:
-                    tokens = sampling.pick(model(context)[:, -1], draws)
-            count, room = count - size, room - size
-            if window or not sampler:
-                keep = (window + 1) // 2 if window and sampler else window or 0
-                context = torch.cat([context, tokens], dim=1)[:, -keep:]
-            yield tokens.cpu()
-
-
-def continue_text(
-    model: nn.Module,
-    tokenizer: Tokenizer,
-    prompt: str,
-    count: int,
-    sampling: Sampling,
-    window: int | None,
-    precision: str = "fp32",
-    rows: int = 1,
-    stop: str | None = None,
-) -> Iterator[list[str]]:
-    """Stream `rows` continuations of `prompt`. Each item holds the next piece of text of each.
-
-    A sample ends after the text `stop`, if that comes before `count` tokens.
-    """
-    tokens = tokenizer.encode([prompt])[0].tolist()
-    if not tokens:
-        raise UsageError("The prompt has no tokens. Give at least one word.")
-    decoders = [tokenizer.decoder() for _ in range(rows)]
-    for decode in decoders:
-        decode(tokens)
-    prompts = torch.tensor([tokens] * rows, device=next(model.parameters()).device)
-    chunks = generate(model, prompts, count, sampling, window, precision)
-    pieces = (
-        [decode(row) for decode, row in zip(decoders, chunk.tolist(), strict=True)]
-        for chunk in chunks
-    )
-    yield from _until_stop(stop, pieces, rows) if stop else pieces
-
-
-def _until_stop(stop: str, pieces: Iterator[list[str]], rows: int) -> Iterator[list[str]]:
-    texts = [""] * rows
-    for piece in pieces:
-        before = texts
-        texts = ["".join((a + b).partition(stop)[:2]) for a, b in zip(before, piece, strict=True)]
-        yield [text[len(old) :] for old, text in zip(before, texts, strict=True)]
-        if all(stop in text for text in texts):
-            return
+                if not room:
+                    if window and done:
+                        text = text[:, -((window + 1) // 2 if context.remembers else window) :]
+                    sampler.start_after(text)
+                    room = window - text.shape[1] + 1 if window else steps
+                size, context.known = min(steps - done, room, most), None
+                places = torch.arange(done, done + size) + shortest - lengths  # in each row's own
+                uniform = draws[places.clamp(0, count - 1), owners]
+                tokens = sampler.sample(uniform, given[:, done : done + size])
+            done, room = done + size, room - size
+            if window or kept:
+                text = torch.cat([text, tokens], dim=1)
+                context.known = text[:, :-1]
+            yield tokens.cpu().masked_fill((places < 0) | (places >= count), NONE)

@@ -12,8 +12,9 @@ from dragon_exp.models.base import evaluating
 from dragon_exp.models.build import construct
 from dragon_exp.runs.console import log
 from dragon_exp.runs.rows import append_row
+from dragon_exp.tasks.lm.completion import Prompt, Writer
 from dragon_exp.tasks.lm.config import SamplesConfig
-from dragon_exp.tasks.lm.generation import Sampling, continue_text
+from dragon_exp.tasks.lm.generation import Sampling
 from dragon_exp.training.callbacks.averaging import averaged_weights
 from dragon_exp.training.callbacks.base import Order, StepCallback
 
@@ -57,14 +58,13 @@ class Samples(StepCallback):
             model = construct(config.model, text.vocab_size)
             model.load_state_dict(weights)
             model.to(self.strategy.root_device)
+        writer = Writer(
+            model,
+            text.tokenizer,
+            self.config.tokens,
+            Sampling(self.config.temperature, seed=config.seed),
+            text.seq_len * text.stretch,  # a sample sees as far back as training did
+            config.trainer.precision,
+        )
         with evaluating(model):
-            pieces = continue_text(
-                model,
-                text.tokenizer,
-                self.config.prompt,
-                self.config.tokens,
-                Sampling(self.config.temperature, seed=config.seed),
-                text.seq_len * text.stretch,  # a sample sees as far back as training did
-                config.trainer.precision,
-            )
-            return "".join(piece for (piece,) in pieces)
+            return writer.write([Prompt(text.tokenizer.encode(self.config.prompt))])[0].text

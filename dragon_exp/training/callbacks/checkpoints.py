@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
 
 from dragon_exp.checkpoint.extra_state import pack, unpack
+from dragon_exp.checkpoint.frozen import frozen_names, write_frozen
 from dragon_exp.checkpoint.snapshot import HasRankState, load_optimizer, take_snapshot
 from dragon_exp.checkpoint.tensors import Reader, write_full, write_sharded
 from dragon_exp.config.parse import to_dict
@@ -101,8 +102,9 @@ class Checkpoints(StepCallback):
         if not finite:
             raise diverged(module.step, "a weight has a value")
         extra: dict[str, Tensor] = {}
+        version = 1 if averaged is None else 2
         manifest = {
-            "checkpoint_format": 1 if averaged is None else checkpoints.CHECKPOINT_FORMAT,
+            "checkpoint_format": 3 if frozen_names(self.strategy) else version,
             "step": module.step,
             "owes_validation": module.owes_validation,
             "val_loss": loss,
@@ -167,6 +169,10 @@ class Checkpoints(StepCallback):
         try:
             if write_own:
                 _write_on_every_rank(partial(write_own, staged), group)
+            if frozen_names(self.strategy):
+                rank, tied = self.strategy.global_rank if sharded else None, self.strategy.aliases
+                write = partial(write_frozen, staged, tensors, tied, rank)
+                _write_on_every_rank(write, group if sharded else None)
             if sharded:
                 write_sharded(staged, tensors, group)
             if not self.strategy.is_global_zero:

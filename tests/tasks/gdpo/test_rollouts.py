@@ -8,7 +8,6 @@ from dragon_exp.models.config import GptConfig
 from dragon_exp.models.dragon.config import DragonConfig
 from dragon_exp.tasks.gdpo import rollouts
 from dragon_exp.tasks.gdpo.rollouts import sample_answers
-from dragon_exp.tasks.lm.generation import Sampling, continue_text
 from tests.support import DEVICES
 
 SMALL = {"n_layer": 2, "n_embd": 16, "n_head": 2, "n_neurons": 64}
@@ -63,17 +62,3 @@ def test_each_row_gets_the_answer_that_it_would_alone(config, lockstep, stop, de
     assert any(answer.has_stopped for answer in answers) == bool(stop)
     longest = max(len(answer.tokens) for answer in answers)
     assert len(passes) == (7 if lockstep else longest if isinstance(config, GptConfig) else 0)
-
-
-def test_generated_text_ends_after_its_stop():
-    def texts(stop):
-        model = lively(DragonConfig(**SMALL), len(PIECES))
-        pieces = list(
-            continue_text(model, tokenizer(), "ab", 99, Sampling(), None, rows=3, stop=stop)
-        )
-        return ["".join(row) for row in zip(*pieces, strict=True)], len(pieces)
-
-    whole, _ = texts(None)
-    ended, steps = texts("ba")
-    assert ended == [text[: text.index("ba") + 2] for text in whole]
-    assert steps < 99

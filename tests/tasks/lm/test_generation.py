@@ -4,7 +4,7 @@ import torch
 from dragon_exp.models.build import build_model
 from dragon_exp.models.config import GptConfig
 from dragon_exp.models.dragon.config import DragonConfig
-from dragon_exp.tasks.lm import generation
+from dragon_exp.tasks.lm import contexts
 from dragon_exp.tasks.lm.generation import Sampling, generate
 from tests.support import DEVICES
 
@@ -42,7 +42,7 @@ def by_whole_passes(model, count, sampling, visible):
     ids=["state", "windowed state", "no state"],
 )
 def test_generation_equals_whole_passes(config, window, visible, sampling, device, monkeypatch):
-    monkeypatch.setattr(generation, "PREFILL", 4)
+    monkeypatch.setattr(contexts, "PREFILL", 4)
     chunks = generate(lively(config, device), PROMPTS.to(device), 70, sampling, window)
     expected = by_whole_passes(lively(config, "cpu"), 70, sampling, visible)
     assert torch.cat(list(chunks), 1).tolist() == expected.tolist()

@@ -1,0 +1,3 @@
+# A causal language model from transformers: model=hf model.pretrained=NAME_OR_FOLDER
+defaults:
+  - base_hf

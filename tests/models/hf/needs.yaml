@@ -1,0 +1,1 @@
+model=hf: [model.architecture=llama]
