@@ -4,9 +4,10 @@ import argparse
 import textwrap
 from importlib import metadata
 
-from dragon_exp.cli.options import COMMANDS, PROGRAM, Parser, add_config, config_of
+from dragon_exp.cli import completion
+from dragon_exp.cli.options import COMMANDS, PROGRAM, Parser, add_config, config_of, sources_of
 from dragon_exp.cli.output import display_path, print_next, resume_arguments
-from dragon_exp.config.compose import SWEEPS, group_choices
+from dragon_exp.config.compose import SWEEPS, group_choices, print_info
 from dragon_exp.config.custom import custom_nodes
 from dragon_exp.config.schema import Config
 from dragon_exp.errors import UsageError
@@ -27,6 +28,7 @@ EXAMPLES = [
     "-m -cn lr_grid --jobs auto",
     "generate outputs/latest --prompt 'def '",
 ]
+TOPICS = ["all", "config", "defaults", "defaults-tree", "plugins", "searchpath"]
 
 
 def parser() -> Parser:
@@ -59,6 +61,21 @@ def parser() -> Parser:
     add("--sweeps-dir", action="store_true", help="print the folder of the ready sweeps")
     add("--version", action="store_true", help="print the version")
     add("--cfg", "-c", choices=["job"], help="print the config, and do not train")
+    add(
+        "--info",
+        "-i",
+        nargs="?",
+        const="all",
+        metavar="TOPIC",
+        help=f"print Hydra's report: {', '.join(TOPICS)}",
+    )
+    add(
+        "--shell-completion",
+        "-sc",
+        choices=completion.ACTIONS,
+        metavar="install=bash",
+        help='eval "$(dragon-exp -sc install=bash)" turns on tab completion',
+    )
     add("--resolve", action="store_true", help=argparse.SUPPRESS)  # --cfg always resolves
     return parser
 
@@ -73,6 +90,10 @@ def run(options: argparse.Namespace) -> int:
     if options.sweeps_dir or options.version:
         print(SWEEPS if options.sweeps_dir else metadata.version("dragon-exp"))
         return 0
+    if options.shell_completion:
+        return completion.run(options.shell_completion)
+    if options.info:
+        return _info(options)
     if options.multirun:
         from dragon_exp.cli import multirun
 
@@ -88,6 +109,17 @@ def run(options: argparse.Namespace) -> int:
     if launcher is None or launcher.rank == 0:
         _print_summary(result, options, config, launcher)
     return result.exit_code
+
+
+def _info(options: argparse.Namespace) -> int:
+    if "=" in options.info:  # an override that follows the flag
+        options.overrides, options.info = [*options.overrides, options.info], "all"
+    if options.info not in TOPICS:
+        raise UsageError(f"--info has no topic {options.info}. The topics: {', '.join(TOPICS)}.")
+    if options.multirun or options.cfg or options.jobs:
+        raise UsageError("--info describes one job's config. Remove -m, --jobs and --cfg.")
+    print_info(options.info, options.overrides, sources_of(options))
+    return 0
 
 
 def _print_summary(

@@ -1,6 +1,7 @@
 """Hydra composition, with overrides taken as people type them."""
 
 import copy
+import logging
 import re
 import shlex
 import warnings
@@ -19,6 +20,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.core.plugins import Plugins
 from omegaconf import DictConfig, OmegaConf, open_dict
 
+from dragon_exp.config.arithmetic import register_resolvers, split_outside_interpolations
 from dragon_exp.config.choices import choice_classes
 from dragon_exp.config.hydra_errors import explained
 from dragon_exp.config.parse import alternatives, hint_of, to_dict
@@ -85,7 +87,30 @@ def compose_with_hydra(
     overrides: Sequence[str], sources: Sources, model: Mapping[str, Any] | None = None
 ) -> DictConfig:
     """The composed config with its `hydra` node, where a sweep's sweeper and launcher are."""
+    with _composing(overrides, sources, model) as (name, typed):
+        return hydra.compose(name, typed, True)
+
+
+def print_info(topic: str, overrides: Sequence[str], sources: Sources) -> None:
+    """Hydra's `--info`. It prints through the root logger, which is then put back as it was."""
+    root = logging.getLogger()
+    level, handlers, root.handlers = root.level, root.handlers, []
+    try:
+        with _composing(overrides, sources) as (name, typed):
+            hydra.compose(name, typed)  # so that bad input prints nothing but its error
+            cast(Any, GlobalHydra.instance().hydra).show_info(topic, name, typed)
+    finally:
+        root.setLevel(level)
+        root.handlers = handlers
+
+
+@contextmanager
+def _composing(
+    overrides: Sequence[str], sources: Sources, model: Mapping[str, Any] | None = None
+) -> Iterator[tuple[str, list[str]]]:
+    """Set Hydra up. Yields the config's name and the overrides to give it."""
     _register_schemas()
+    register_resolvers()
     for key in map(key_of, overrides):
         if _PLUGIN_KEY.match(key) and not sources.multirun:
             raise UsageError(f"{key} applies only to a sweep. Add -m, or remove it.")
@@ -106,7 +131,7 @@ def compose_with_hydra(
             name, typed = _without_defaults(sources.stored, typed)
         elif (primary, name) != (CONF, "config"):
             name, typed = _for_user_file(primary, name, typed)
-        return hydra.compose(name, [*typed, f"hydra.searchpath=[{search}]"], True)
+        yield name, [*typed, f"hydra.searchpath=[{search}]"]
 
 
 def resolve(config: Mapping[Any, Any]) -> dict[str, Any]:
@@ -242,6 +267,12 @@ def quote(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
 
 
+def quote_interpolations(values: str) -> str:
+    """Hydra's grammar takes a nested `${...}` only in quotes. `values` may be those of a sweep."""
+    parts = split_outside_interpolations(values)
+    return ",".join(quote(x) if re.fullmatch(r"\$\{.*\$\{.*\}", x) else x for x in parts)
+
+
 def _in_hydra_syntax(override: str) -> str:
     """Add the `++` and the quotes that Hydra needs, so that users can leave them out."""
     key, equals, value = override.partition("=")
@@ -259,10 +290,12 @@ def _in_hydra_syntax(override: str) -> str:
             value = re.sub(r"[\w.+-]+", r"'\g<0>'", value)
         return f"{key}={value}"  # `+experiment=x` is a habit from other Hydra projects
     hint = hint_of(key)
+    if str not in alternatives(hint):
+        value = quote_interpolations(value)
     if hint is None:
         may_be_new = key.startswith(("groups.", "callbacks.", "data.sources.", "model.options."))
         may_be_new |= key.endswith("._target_")
-        return f"++{key}={value}" if may_be_new else override
+        return f"++{key}={value}" if may_be_new else f"{override.partition('=')[0]}={value}"
     is_literal = value == "null" or re.fullmatch(r"'.*'|\".*\"", value, re.DOTALL)
     if str in alternatives(hint) and not is_literal:
         value = quote(value)

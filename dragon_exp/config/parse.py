@@ -207,7 +207,7 @@ def _value(raw: Any, hint: Any, key: Key, path: str) -> Any:
     try:
         value = _convert(raw, hint)
     except TypeError:
-        near = suggest(_LIGHTNING_WORDS.get(str(raw), str(raw)), _literals(hint))
+        near = suggest(_LIGHTNING_WORDS.get(str(raw), str(raw)), literals(hint))
         raise UsageError(f"{path} must be {_describe_type(hint)}, not {raw!r}.{near}") from None
     for number in value if isinstance(value, list | tuple) else [value]:
         for option, (words, holds) in _LIMITS.items():
@@ -222,18 +222,18 @@ def alternatives(hint: Any) -> tuple[Any, ...]:
     return typing.get_args(hint) if is_union else (hint,)
 
 
-def _literals(hint: Any) -> list[str]:
-    literals = [kind for kind in alternatives(hint) if typing.get_origin(kind) is Literal]
-    return [word for kind in literals for word in typing.get_args(kind)]
+def literals(hint: Any) -> list[str]:
+    kinds = [kind for kind in alternatives(hint) if typing.get_origin(kind) is Literal]
+    return [word for kind in kinds for word in typing.get_args(kind)]
 
 
 def _convert(raw: Any, hint: Any) -> Any:
     """`raw` as the first of `hint`'s alternatives that it fits, or a TypeError."""
     is_number = isinstance(raw, int | float) and not isinstance(raw, bool)
     is_number = is_number and abs(raw) <= sys.float_info.max
-    if raw in _literals(hint):
+    if raw in literals(hint):
         return raw
-    if raw is False and "off" in _literals(hint):  # as YAML reads a bare `off`
+    if raw is False and "off" in literals(hint):  # as YAML reads a bare `off`
         return "off"
     for kind in alternatives(hint):
         origin, parts = typing.get_origin(kind), typing.get_args(kind)
@@ -254,7 +254,7 @@ def _convert(raw: Any, hint: Any) -> Any:
 
 def _describe_type(hint: Any) -> str:
     """A type in words."""
-    words = _literals(hint)
+    words = literals(hint)
     for kind in alternatives(hint):
         origin, parts = typing.get_origin(kind), typing.get_args(kind)
         if origin in (list, tuple):

@@ -10,7 +10,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Glob
 from hydra.errors import HydraException
 
-from dragon_exp.config.compose import Sources, choices_of, key_of, quote
+from dragon_exp.config.compose import Sources, choices_of, key_of, quote, quote_interpolations
 from dragon_exp.config.parse import alternatives, hint_of
 from dragon_exp.errors import UsageError
 
@@ -20,7 +20,9 @@ Evaluate = Callable[[Sequence[Sequence[str]]], list[float]]
 FOLDER_KEYS = ("run.root", "run.name", "run.dir")
 _FUNCTION = re.compile(r"(choice|range|interval|glob|tag|sort|shuffle|int|float)\(.*\)")
 _QUOTED = r"(?s)'.*'|\".*\""
-_UNSPLIT = re.compile(r"""(?:^|(?<=,))(?:'[^']*'|"[^"]*")(?=,|$)|\[[^]]*\]|\{[^}]*\}""")
+_UNSPLIT = re.compile(
+    r"""(?:^|(?<=,))(?:'[^']*'|"[^"]*")(?=,|$)|\[[^]]*\]|\{(?:[^{}]|\{[^}]*\})*\}"""
+)
 
 
 @dataclass(frozen=True)
@@ -62,8 +64,9 @@ def _axis(override: str, sources: Sources) -> Axis | None:
     if str in alternatives(hint) and not _FUNCTION.fullmatch(value):
         values = tuple(map(_literal, _split_at_commas(value)))
         return Axis(key, ",".join(values), values) if len(values) > 1 else None
+    value = quote_interpolations(value)
     try:
-        parsed = OverridesParser.create().parse_override(override)
+        parsed = OverridesParser.create().parse_override(f"{key}={value}")
     except HydraException as error:
         if _FUNCTION.fullmatch(value):
             raise UsageError(f"Cannot read {override}: {str(error).splitlines()[0]}") from None

@@ -38,7 +38,7 @@ REFUSED_HOOKS = {
 def adopt(config: Config, model: Any, dataset: Dataset, device: torch.device) -> None:
     """Called on a new model, before its parameters are grouped or distributed."""
     _check(config, model)
-    model.trainer = TrainerView(config, dataset)
+    model.trainer = TrainerView(config, model, dataset)
     if config.task.calls_hooks:
         prepare_data(model, config)
         if overrides(model, "setup"):

@@ -3,6 +3,7 @@
 from typing import Any
 
 from lightning.pytorch import Trainer
+from torch import nn
 
 from dragon_exp.config.schema import Config
 from dragon_exp.data.contracts import Dataset
@@ -11,7 +12,7 @@ from dragon_exp.training.epochs import Epochs
 
 
 class TrainerView:
-    """The run's Trainer, with the DataModule. Where there is no Trainer, it knows a few facts.
+    """The run's Trainer, with the user's module and data. Without a Trainer it knows a few facts.
 
     There is none in `setup` and `configure_optimizers`, nor for `eval`, `plan` and memory probes.
     """
@@ -21,7 +22,7 @@ class TrainerView:
     _facts: dict[str, Any]
     _trainer: Trainer | None
 
-    def __init__(self, config: Config, dataset: Dataset) -> None:
+    def __init__(self, config: Config, model: nn.Module, dataset: Dataset) -> None:
         # Not trainer.max_steps, which may be raised later: a run keeps its schedule.
         steps = config.schedule.total_steps or config.trainer.max_steps
         rows, batch_size = getattr(dataset, "training_rows", None), config.data.batch_size
@@ -42,7 +43,8 @@ class TrainerView:
             "callback_metrics": {},
         }
         datamodule = getattr(dataset, "datamodule", None)
-        vars(self).update(datamodule=datamodule, epochs=epochs, _facts=facts, _trainer=None)
+        vars(self).update(datamodule=datamodule, model=model, lightning_module=model)
+        vars(self).update(epochs=epochs, _facts=facts, _trainer=None)
 
     def connect(self, trainer: Trainer) -> None:
         vars(self)["_trainer"] = trainer
@@ -63,7 +65,7 @@ class TrainerView:
         if name not in self._facts:
             raise UsageError(
                 f"self.trainer.{name} exists only while a run trains. Before that, and in `eval`, "
-                f"the Trainer has: datamodule, {', '.join(self._facts)}."
+                f"the Trainer has: datamodule, model, {', '.join(self._facts)}."
             )
         return self._facts[name]
 

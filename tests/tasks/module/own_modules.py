@@ -139,3 +139,24 @@ class Meddler(lightning.Callback):
 
     def on_validation_batch_end(self, trainer, module, outputs, batch, batch_idx):
         assert outputs.shape == (len(batch[0]), 2)
+
+
+class Assembled(lightning.LightningModule):
+    """In the manner of lightning-hydra-template, the config builds its parts."""
+
+    def __init__(self, net, optimizer, scheduler):
+        super().__init__()
+        self.save_hyperparameters(logger=False, ignore="net")
+        self.net, self.val_loss = net, torchmetrics.MeanMetric()
+
+    def training_step(self, batch, batch_idx):
+        return F.cross_entropy(self.net(batch[0]), batch[1])
+
+    def validation_step(self, batch, batch_idx):
+        self.val_loss(self.training_step(batch, batch_idx), len(batch[1]))
+        self.log("val/loss", self.val_loss, on_step=False, on_epoch=True)
+
+    def configure_optimizers(self):
+        optimizer = self.hparams.optimizer(params=self.trainer.model.parameters())
+        scheduler = {"scheduler": self.hparams.scheduler(optimizer), "monitor": "val/loss"}
+        return {"optimizer": optimizer, "lr_scheduler": scheduler}

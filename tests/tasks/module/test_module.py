@@ -13,7 +13,7 @@ from dragon_exp.data.datamodule import TRANSFER_HOOKS
 from dragon_exp.tasks.module.adopt import REFUSED_HOOKS
 from dragon_exp.tasks.module.hooks import CALLED_HOOKS
 from tests.own_code import Bigram, fault
-from tests.support import assert_identical, assert_same_result
+from tests.support import Run, assert_identical, assert_same_result
 from tests.tasks.module import own_modules
 from tests.tasks.module.own_modules import Meddler, Plain
 from tests.tasks.module.support import plain_fit
@@ -88,6 +88,24 @@ def test_eval_plan_and_load(shared_lab, command):
     assert isinstance(dragon_exp.load(run.path, trust_code=True).model, own_modules.Busy)
     plan = command("plan", *shared_lab.overrides(*variant(configure_optimizers=halving)))
     assert plan["traced"] and [row["lr"] for row in plan["schedule"]] == [1, 0.5, 0.25]
+
+
+ASSEMBLED = f"""
+_target_: {OWN}.Assembled
+net: {{_target_: torch.nn.Linear, in_features: 4, out_features: 2}}
+optimizer: {{_target_: torch.optim.Adam, _partial_: true, lr: 0.001}}
+scheduler: {{_target_: torch.optim.lr_scheduler.ReduceLROnPlateau, _partial_: true, patience: 0}}
+"""
+
+
+def test_a_model_file_of_lightning_hydra_template(lab):
+    (lab.folder / "model").mkdir()
+    (lab.folder / "model" / "assembled.yaml").write_text(ASSEMBLED)
+    own = [each for each in lab.overrides(*module("")) if not each.startswith("model")]
+    own += ["model=assembled", "model.optimizer.lr=3"]
+    run = Run(dragon_exp.train(dragon_exp.compose(own, config_dir=lab.folder)).dir)
+    assert_close(run.tensors(), dict(plain_fit(run)[0].state_dict()))
+    assert run.series("train/lr")[1] == 3 > run.series("train/lr")[12]
 
 
 def halving(self):
