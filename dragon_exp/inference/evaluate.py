@@ -12,7 +12,7 @@ from dragon_exp.config.compose import Sources, compose_groups, escaped, key_of
 from dragon_exp.config.custom import custom_nodes, require_trust
 from dragon_exp.config.memory import is_autotuned
 from dragon_exp.config.parse import to_dict
-from dragon_exp.config.schema import Config, OptimizerConfig
+from dragon_exp.config.schema import Config
 from dragon_exp.data.build import build_dataset
 from dragon_exp.data.config import TextConfig
 from dragon_exp.data.reading.corpus import open_corpus
@@ -53,8 +53,7 @@ def evaluate(
     dataset = open_data(stored, trained, path, data_keys, trust_code, overrides)
     config = trained.config
     target = next(trained.model.parameters()).device
-    without_optimizer = dataclasses.replace(config, optimizer=OptimizerConfig())
-    adopt_model(without_optimizer, trained.model, dataset, target)
+    adopt_model(config, trained.model, dataset, target)
     task = build_task(config, dataset)
     check_isolation(config, trained.model)
     objective = Objective(trained.model, task, target, trained.precision, False)

@@ -48,11 +48,6 @@ def configured(model: Any) -> tuple[Optimizer, list[LRSchedulerConfig]]:
     for each in schedulers:
         if each.reduce_on_plateau and each.interval == "step":
             raise UsageError(f"{source} follows {each.monitor} by step. Use the interval 'epoch'.")
-        if each.interval == "epoch" and model.trainer.epochs is None:
-            raise UsageError(
-                f"{source} steps a scheduler each epoch, and the data has no training_rows. Give "
-                "it that attribute, or use the interval 'step'."
-            )
     return optimizer, schedulers
 
 
@@ -70,6 +65,11 @@ def build_module_optimizer(config: Config, groups: list[Group], model: nn.Module
             kind = type(optimizer).__name__
             raise UsageError(f"{kind} has no weight_decay. Remove groups.{name}.weight_decay.")
     epochs: Any = model.trainer.epochs  # type: ignore[union-attr]
+    if epochs is None and any(each.interval == "epoch" for each in schedulers):
+        raise UsageError(
+            "configure_optimizers steps a scheduler each epoch, and the data has no training_rows. "
+            "Give it that attribute, or use the interval 'step'."
+        )
     vars(optimizer)["own_schedule"] = Schedulers(optimizer, bases, schedulers, epochs)
     return optimizer
 

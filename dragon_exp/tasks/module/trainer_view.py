@@ -3,11 +3,14 @@
 from typing import Any
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import SingleDeviceStrategy
 from torch import nn
+from torch.optim import SGD
 
 from dragon_exp.config.schema import Config
 from dragon_exp.data.contracts import Dataset
 from dragon_exp.errors import UsageError
+from dragon_exp.lightning_internals import read_optimizers
 from dragon_exp.training.epochs import Epochs
 
 
@@ -18,6 +21,7 @@ class TrainerView:
     """
 
     datamodule: Any
+    model: Any
     epochs: Epochs | None  # None if the data does not say how long an epoch is
     _facts: dict[str, Any]
     _trainer: Trainer | None
@@ -45,6 +49,7 @@ class TrainerView:
         datamodule = getattr(dataset, "datamodule", None)
         vars(self).update(datamodule=datamodule, model=model, lightning_module=model)
         vars(self).update(epochs=epochs, _facts=facts, _trainer=None)
+        vars(self).update(_uses_own_optimizer=bool(config.optimizer.adopts_model))
 
     def connect(self, trainer: Trainer) -> None:
         vars(self)["_trainer"] = trainer
@@ -53,9 +58,20 @@ class TrainerView:
         """Batch transfer hooks ask the Trainer which kind of batch they have."""
         state = {"training": is_training, "validating": not is_training}
         self._facts.update(state)
+        if self._trainer is None and "optimizers" not in self._facts:
+            self._lend_optimizer()
         if self.datamodule is not None and self.datamodule.trainer is not self:
             counters = {name: getattr(self, name) for name in ("current_epoch", "global_step")}
             vars(self.datamodule.trainer).update(state | counters)
+
+    def _lend_optimizer(self) -> None:
+        """Steps often log the learning rate. Without a Trainer, they get an optimizer to read."""
+        strategy, model = SingleDeviceStrategy(), self.model
+        own = model.configure_optimizers() if self._uses_own_optimizer else None
+        strategy.optimizers, schedulers = read_optimizers(own or SGD(model.parameters()))
+        self._facts.update(
+            strategy=strategy, optimizers=strategy.optimizers, lr_scheduler_configs=schedulers
+        )
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") and vars(self).get("_trainer") is None:

@@ -80,7 +80,8 @@ class Busy(Plain):
         self.log("train/loss", loss, on_step=False, on_epoch=True)
         self.log("positives", batch[1].sum().float(), reduce_fx="sum")
         self.log_dict({"index": float(batch_idx), "at": float(self.global_step)})
-        self.log("rate", self.lr_schedulers()[0].optimizer.param_groups[-1]["lr"])
+        self.log("rate", self.optimizers().param_groups[-1]["lr"])
+        assert len(self.lr_schedulers()) == 3
         self.log("hidden", loss, logger=False)
         return {"loss": loss, "labels": batch[1]}
 

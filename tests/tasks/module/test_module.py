@@ -69,7 +69,7 @@ def test_it_resumes_exactly_from_any_point(lab, shared_lab):
 def test_layouts_and_micro_batches_change_no_metric(lab, shared_lab):
     lab.train(*BUSY, "parallel=fsdp", "data.micro_batch_size=2", "trainer.stop_at=4")
     lab.train(*BUSY, "parallel=ddp", "data.micro_batch_size=1", "trainer.stop_at=8")
-    run, whole = lab.train(*BUSY, "data.micro_batch_size=4"), shared_lab.reference(*BUSY)
+    run, whole = lab.train(*BUSY, "data.micro_batch_size=auto"), shared_lab.reference(*BUSY)
     assert_same_result(run, whole)
     for name in (*LOGGED, "train/loss_epoch"):
         assert run.series(name) == pytest.approx(whole.series(name), rel=1e-4), name
@@ -216,6 +216,11 @@ def scheduled(make, **keys):
             "OneCycleLR fails at step 6",
         ),
         (["groups.head.weight_decay=1"], optimizing(torch.optim.Rprop), "has no weight_decay"),
+        (
+            ["data._target_=tests.data.test_own_data.Counting"],
+            scheduled(lr_scheduler.ConstantLR),
+            "the data has no training_rows",
+        ),
         (["optimizer.lr=0.1"], {}, "such as model.lr"),
         (["parallel=gpipe"], {}, "takes it apart"),
         (["trainer.capture=true"], {}, "without its Python code"),
