@@ -76,6 +76,7 @@ def fake_mode(accelerator: str) -> Iterator[None]:
         warnings.catch_warnings(action="ignore"),
         overriding(logging.getLogger(FakeTensor.__module__), disabled=True),
         overriding(FakeTensor, data=property(_DATA.__get__, _set_data), new_tensor=_new_tensor),
+        overriding(FakeTensor, __deepcopy__=_deep_copy),
         overriding(torch, tensor=_on_device(torch.tensor), as_tensor=_on_device(torch.as_tensor)),
         overriding(torch.utils, swap_tensors=_swap),
         # Every fake storage's address is 0, and code may tell storages apart by theirs.
@@ -148,6 +149,12 @@ def _set_data(tensor: FakeTensor, data: Tensor) -> None:
     """Set `data`, and the device too: torch would leave a fake tensor on its old one."""
     _DATA.__set__(tensor, data)
     tensor.fake_device = data.device
+
+
+def _deep_copy(tensor: FakeTensor, memo: object) -> Tensor:
+    """torch's own deep copy of a fake tensor later crashes the process. torchmetrics makes one."""
+    kind = nn.Parameter if isinstance(tensor, nn.Parameter) else Tensor.requires_grad_
+    return kind(tensor.detach().clone(), tensor.requires_grad)
 
 
 def _swap(first: Tensor, second: Tensor) -> None:

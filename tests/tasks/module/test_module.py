@@ -1,5 +1,7 @@
 """task=module and optimizer=module, against a plain Trainer and across layouts."""
 
+import gc
+
 import lightning
 import pytest
 import torch
@@ -86,6 +88,9 @@ def test_eval_plan_and_load(shared_lab, command):
     for name in ("val/loss", "val_auc", "margin", "top", "sample"):
         assert report[name] == pytest.approx(run.rows[-1][name], rel=1e-5), name
     assert isinstance(dragon_exp.load(run.path, trust_code=True).model, own_modules.Busy)
+    for _ in range(3):  # a Metric's copies of fake tensors must not corrupt the process's memory
+        assert not command("plan", *shared_lab.overrides(*BUSY))["traced"]
+        gc.collect(1)
     plan = command("plan", *shared_lab.overrides(*variant(configure_optimizers=halving)))
     assert plan["traced"] and [row["lr"] for row in plan["schedule"]] == [1, 0.5, 0.25]
 
