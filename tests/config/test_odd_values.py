@@ -77,7 +77,7 @@ def test_any_override_composes_or_is_a_usage_error(sign, values):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ("logger=null", "There is no logger=null. The choices: none,"),
+        ("logger=null", "There is no logger=null. The choices: custom, none,"),
         ("model=null", "There is no model=null. The choices:"),
         ("experiment=null", "There is no experiment=null. The choices:"),
         ("callbacks=[1,2]", "Could not load 'callbacks/"),

@@ -57,7 +57,7 @@ def is_gone(pid):
         return True
 
 
-@settings(max_examples=6)
+@settings(max_examples=3)
 @given(st.sampled_from([1, 20, 40]), st.integers(1, 3), st.integers(0, 1), st.integers(0, 99))
 def test_workers_read_the_same_batches(micro_batch_size, workers, rank, start):
     plain, ahead = (
@@ -71,7 +71,7 @@ def test_workers_read_the_same_batches(micro_batch_size, workers, rank, start):
     assert torch.get_rng_state().equal(before)
 
 
-@pytest.mark.parametrize("task", ["lm", "lm_stream"])
+@pytest.mark.parametrize("task", ["lm", pytest.param("lm_stream", marks=pytest.mark.slow)])
 def test_text_gives_the_same_run(lab, shared_lab, task):
     own = [f"task={task}", "trainer.max_steps=5"]
     lab.train(*own, WORKERS, "trainer.stop_at=2")

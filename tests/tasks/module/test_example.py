@@ -48,8 +48,8 @@ def test_a_plain_trainer_gives_the_same_weights(tmp_path):
         assert [x for step, x in run.series(name).items() if step] == pytest.approx(logged[name])
 
 
-def test_a_sweep_under_fsdp_thaws_the_backbone_and_logs_to_wandb(tmp_path):
-    swept = [THAWING, "parallel=fsdp", "model.lr=0,0.01", "logger=wandb", f"run.dir={tmp_path}/all"]
+def test_a_sweep_under_fsdp_thaws_the_backbone(tmp_path):
+    swept = [THAWING, "parallel=fsdp", "model.lr=0,0.01", f"run.dir={tmp_path}/all"]
     assert main(["-m", "--config-dir", str(EXAMPLE), *TINY, *swept]) == 0
     still, run = (Run(file.parent) for file in sorted(tmp_path.glob("all/*/spec.json")))
     assert run.read("spec.json")["layout"]["world_size"] == 2
@@ -60,6 +60,11 @@ def test_a_sweep_under_fsdp_thaws_the_backbone_and_logs_to_wandb(tmp_path):
     assert not any(torch.equal(x, frozen[name]) for name, x in whole.tensors().items())
     assert_same_result(run, whole)
     assert run.series("val/accuracy") == pytest.approx(whole.series("val/accuracy"))
+
+
+@pytest.mark.slow
+def test_its_metrics_reach_wandb(tmp_path):
+    run = train(tmp_path / "run", "logger=wandb")
     [history] = run.path.glob("wandb/**/offline-run-*/*.wandb")
     assert b"val/accuracy" in history.read_bytes()
 

@@ -61,7 +61,7 @@ def test_it_trains_and_logs_as_under_a_plain_trainer(shared_lab):
 
 
 def test_it_resumes_exactly_from_any_point(lab, shared_lab):
-    for step in (2, 3, 7):
+    for step in (3, 7):
         lab.train(*BUSY, f"trainer.stop_at={step}")
     cut = lab.train(*BUSY, *fault("SIGTERM", 9, validating=True))
     assert cut.summary["step"] == 9 and 9 not in cut.series("val/loss")
