@@ -74,8 +74,6 @@ def test_an_override_replaces_a_presets_length(tmp_path, overrides, length):
         ("trainer.max_epochs=1 trainer.max_tokens=9", "both give the run's length"),
         ("trainer.max_steps=null", "must be a whole number"),
         ("trainer.max_tokens=9 trainer.val_every=${trainer.max_steps}", "is not known yet"),
-        ("trainer.max_tokens=9 data=sudoku", "needs rows of data.seq_len tokens"),
-        ("trainer.max_epochs=1 data=sudoku", "needs data of a known size"),
     ],
 )
 def test_refusals(tmp_path, overrides, message):

@@ -2,6 +2,9 @@
 
 import re
 
+import pytest
+
+import dragon_exp
 from dragon_exp.cli import main
 from tests.config import test_odd_values
 from tests.config.test_config import config
@@ -36,3 +39,13 @@ def test_the_sudoku_bundle_is_refused_as_a_sweep(lab, capsys, monkeypatch):
 def test_eval_refuses_a_key_of_training(shared_lab, capsys):
     assert main(["eval", str(shared_lab.reference().path), "task.ratio_clip=1"]) == 2
     assert "eval cannot change" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("length", "message"),
+    [("max_tokens=9", "needs rows of data.seq_len tokens"), ("max_epochs=1", "of a known size")],
+)
+def test_puzzles_have_no_length_in_tokens_or_epochs(tmp_path, length, message):
+    overrides = ["data=sudoku", f"trainer.{length}", f"run.root={tmp_path}"]
+    with pytest.raises(dragon_exp.UsageError, match=message):
+        dragon_exp.train(dragon_exp.compose(overrides))
