@@ -19,7 +19,7 @@ from dragon_exp.errors import RunError, UsageError, suggest
 def main(argv: Sequence[str] | None = None) -> int:
     if argv is None:
         startup_gc.starting()
-    arguments = list(sys.argv[1:] if argv is None else argv)
+    arguments = [*(sys.argv[1:] if argv is None else argv)]  # here, `list` is the command's module
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
     # `python -m` finds a user's modules in the current folder, and so should `dragon-exp`.

@@ -17,6 +17,7 @@ COMMANDS = {
     "eval": "Measure a trained model's loss.",
     "generate": "Continue a prompt with a trained model.",
     "export": "Write a trained model as one file.",
+    "list": "List runs, newest first.",
     "compare": "Put runs side by side.",
     "bundle": "Train stages in order, each from the weights of an earlier one.",
     "sync": "Send W&B the rows that it lacks.",

@@ -48,8 +48,7 @@ def draw(series: Sequence[Series], metric: str) -> str | None:
     shown = [i for i in range(len(AXES)) if any(np.isfinite(c[:, i]).any() for _, c in curves)]
     low, high = _limits([curve for _, curve in curves])
     with matplotlib.rc_context():
-        matplotlib.rcdefaults()  # a matplotlibrc may ask for TeX, or for white on black
-        matplotlib.rcParams.update(_STYLE)  # type: ignore[arg-type]
+        use_style()
         figure = Figure(figsize=(12, 3))
         figure.subplots_adjust(left=0.045, right=0.99, bottom=0.15, top=0.97, wspace=0.06)
         panels = figure.subplots(1, len(shown), sharey=True, squeeze=False)[0]
@@ -73,9 +72,18 @@ def draw(series: Sequence[Series], metric: str) -> str | None:
         else:
             margin = 0.05 * (high - low) or 0.5
             panels[0].set_ylim(low - margin, high + margin)
-        out = io.StringIO()
-        no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
-        figure.savefig(out, format="svg", metadata=no_metadata)
+        return as_svg(figure)
+
+
+def use_style() -> None:
+    """Call it inside `matplotlib.rc_context()`."""
+    matplotlib.rcdefaults()  # a matplotlibrc may ask for TeX, or for white on black
+    matplotlib.rcParams.update(_STYLE)  # type: ignore[arg-type]
+
+
+def as_svg(figure: Figure) -> str:
+    out = io.StringIO()
+    figure.savefig(out, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     return out.getvalue()[out.getvalue().index("<svg") :]
 
 

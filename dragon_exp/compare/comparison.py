@@ -1,6 +1,5 @@
 """Runs side by side: the keys that differ, each run's metrics, and their means over seeds."""
 
-import math
 import os
 import statistics
 from collections import defaultdict
@@ -9,7 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from dragon_exp.compare.selection import Condition, Values, matching, ordered, require_known
 from dragon_exp.compare.settings import Settings, differing
+from dragon_exp.compare.sizes import non_embedding_parameters, training_flops
+from dragon_exp.config.tags import all_keys
+from dragon_exp.errors import UsageError, suggest
+from dragon_exp.runs.rows import Row, is_number
 from dragon_exp.runs.scan import ScannedRun
 
 Entry = dict[str, Any]
@@ -22,53 +26,98 @@ _AVERAGED = (
     "train_seconds",
     "peak_memory_mb",
 )
+_UNASKED = 3  # the most validation metrics to show without --metric
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """Runs and groups are best first. `sources` are in the order of `runs`."""
+    """Runs and groups are in the order to show. `sources` and `values` are in that of `runs`."""
 
     runs: list[Entry]
     groups: list[Entry]
     warnings: list[str]
     sources: list[ScannedRun]
+    values: list[Values]
 
 
-def compare(sources: Sequence[ScannedRun]) -> Comparison:
+class _Run:
+    """`values` has its config keys, its last metrics and the fields of `entry`."""
+
+    def __init__(self, source: ScannedRun, root: Path) -> None:
+        self.source, self.settings = source, Settings(source)
+        self.last, best = source.metrics()
+        self.entry = _entry(source, self.settings, root, self.last, best)
+        keys = (all_keys(source.config) if source.config else {}) | self.settings.all
+        kinds = {_heading(key): self.settings.value(key) for key in keys if key.endswith(".name")}
+        kinds |= {key: self.settings.kind(key) for key in ("model", "data", "task", "optimizer")}
+        fields = {k: v for k, v in self.entry.items() if k not in ("group", "config", "metrics")}
+        self.values = kinds | keys | self.last | fields
+
+
+def compare(
+    sources: Sequence[ScannedRun],
+    metrics: Sequence[str] = (),
+    where: Sequence[Condition] = (),
+    sort: str | None = None,
+    reverse: bool = False,
+) -> Comparison:
+    """The runs that meet `where`, with `metrics`, by the key `sort` or else best first."""
     root = Path(os.path.commonpath([source.folder.path.parent for source in sources]))
-    settings = [Settings(source) for source in sources]
-    result, execution = differing(settings)
-    runs = [
-        _entry(source, each, root, result + execution)
-        for source, each in zip(sources, settings, strict=True)
-    ]
+    runs = [_Run(source, root) for source in sources]
+    runs = [runs[index] for index in matching([run.values for run in runs], where)]
+    result, execution = differing([run.settings for run in runs])
+    metrics = _checked(metrics, runs) if metrics else _shared_validation_metrics(runs)
+    if sort is not None:
+        require_known("--sort", sort, (run.values for run in runs))
+        if sort not in ("step", *metrics) and any(sort in run.last for run in runs):
+            metrics.append(sort)
     experiments = defaultdict(list)
-    for run, each in zip(runs, settings, strict=True):
-        if each.result and each.fingerprint:
-            experiments[each.experiment].append(run)
-    groups = [(_group(members, result), members) for members in experiments.values()]
-    groups.sort(key=lambda pair: _sort_key(pair[0]["final_loss"]["mean"]))
-    for index, (_, members) in enumerate(groups):
+    for run in runs:
+        run.entry["config"] = {_heading(key): run.settings.value(key) for key in result + execution}
+        run.entry["metrics"] = {key: run.last.get(key) for key in metrics}
+        if run.settings.result and run.settings.fingerprint:
+            experiments[run.settings.experiment].append(run)
+    warnings = _warnings([r.settings for r in runs if r.settings.result and r.settings.fingerprint])
+    key = "final_loss" if sort is None else sort
+    grouped = ordered(experiments.values(), lambda members: _group_value(members, key), reverse)
+    for index, members in enumerate(grouped):
         for run in members:
-            run["group"] = index
-    order = sorted(
-        range(len(runs)),
-        key=lambda i: (runs[i]["status"] != "finished", _sort_key(runs[i]["final_loss"])),
-    )
+            run.entry["group"] = index
+    runs = ordered(runs, lambda run: run.values.get(key), reverse)
+    if sort is None:
+        runs.sort(key=lambda run: run.source.status != "finished")
     return Comparison(
-        [runs[i] for i in order],
-        [group for group, _ in groups],
-        _warnings([each for each in settings if each.result and each.fingerprint]),
-        [sources[i] for i in order],
+        [run.entry for run in runs],
+        [_group(members, result) for members in grouped],
+        warnings,
+        [run.source for run in runs],
+        [run.values for run in runs],
     )
 
 
-def _sort_key(loss: float | None) -> float:
-    return math.inf if loss is None else loss
+def _checked(metrics: Sequence[str], runs: Sequence[_Run]) -> list[str]:
+    logged = sorted({key for run in runs for key in run.last})
+    for key in metrics:
+        if key not in logged:
+            raise UsageError(
+                f"--metric {key}: no run has logged a number of that name.{suggest(key, logged)} "
+                f"They have: {', '.join(logged[:40]) or 'none'}{', ...' * (len(logged) > 40)}."
+            )
+    return list(dict.fromkeys(metrics))
 
 
-def _entry(source: ScannedRun, settings: Settings, root: Path, keys: Sequence[str]) -> Entry:
-    last, best = source.metrics()
+def _shared_validation_metrics(runs: Sequence[_Run]) -> list[str]:
+    """Those that every validated run has, other than the loss in its two units."""
+    rows = [run.last for run in runs if "val/loss" in run.last]
+    return [
+        key
+        for key in (rows[0] if rows else ())
+        if key.startswith("val/") and key != "val/loss" and all(key in row for row in rows)
+        if not key.endswith(("/bits_per_byte", "_stderr"))
+    ][:_UNASKED]
+
+
+def _entry(source: ScannedRun, settings: Settings, root: Path, last: Row, best: Row) -> Entry:
     step, tokens, seconds = (last.get(k) for k in ("step", "train/tokens", "perf/train_seconds"))
     return {
         "name": source.folder.path.relative_to(root).as_posix(),
@@ -76,7 +125,7 @@ def _entry(source: ScannedRun, settings: Settings, root: Path, keys: Sequence[st
         "status": source.status,
         "group": None,
         "seed": settings.value("seed"),
-        "config": {_heading(key): settings.value(key) for key in keys},
+        "config": {},
         "parameters": source.spec_value("model", "parameters"),
         "step": step,
         "tokens": tokens,
@@ -90,6 +139,9 @@ def _entry(source: ScannedRun, settings: Settings, root: Path, keys: Sequence[st
         "steps_per_second": step / seconds if step and seconds else None,
         "problem": source.problem or _skipped(source),
         "peak_memory_mb": last.get("perf/peak_memory_mb"),
+        "non_embedding_parameters": non_embedding_parameters(source),
+        "flops": training_flops(source, tokens),
+        "metrics": {},
     }
 
 
@@ -105,28 +157,40 @@ def _heading(key: str) -> str:
     return key.removesuffix(".name") if key.count(".") == 1 else key
 
 
-def _group(members: Sequence[Entry], keys: Sequence[str]) -> Entry:
-    """Average the finished runs. Runs of one seed are averaged first, so each seed counts once."""
+def _group(members: Sequence[_Run], keys: Sequence[str]) -> Entry:
+    finished = [run.entry for run in members if run.source.status == "finished"]
+    first, seeds = (finished or [members[0].entry])[0], sorted({run["seed"] for run in finished})
+    return {
+        "config": {_heading(key): first["config"][_heading(key)] for key in keys if key != "seed"},
+        "parameters": first["parameters"],
+        "non_embedding_parameters": first["non_embedding_parameters"],
+        "flops": _average(members, "flops")["mean"],
+        "n": len(seeds),
+        "seeds": seeds,
+        "runs": [run.entry["name"] for run in members],
+        **{key: _average(members, key) for key in _AVERAGED},
+        "metrics": {key: _average(members, key) for key in first["metrics"]},
+    }
+
+
+def _average(members: Sequence[_Run], key: str) -> Entry:
+    """Over the finished runs. Runs of one seed are averaged first, so each seed counts once."""
     seeds = defaultdict(list)
     for run in members:
-        if run["status"] == "finished":
-            seeds[run["seed"]].append(run)
-    shown = [_heading(key) for key in keys if key != "seed"]
-    group = {
-        "config": {key: members[0]["config"][key] for key in shown},
-        "parameters": members[0]["parameters"],
-        "n": len(seeds),
-        "seeds": sorted(seeds),
-        "runs": [run["name"] for run in members],
+        if run.source.status == "finished" and is_number(run.values.get(key)):
+            seeds[run.entry["seed"]].append(run.values[key])
+    values = [statistics.fmean(repeats) for repeats in seeds.values()]
+    return {
+        "mean": statistics.fmean(values) if values else None,
+        "std": statistics.stdev(values) if len(values) > 1 else None,
     }
-    for metric in _AVERAGED:
-        repeats = ([r[metric] for r in runs if r[metric] is not None] for runs in seeds.values())
-        values = [statistics.fmean(each) for each in repeats if each]
-        group[metric] = {
-            "mean": statistics.fmean(values) if values else None,
-            "std": statistics.stdev(values) if len(values) > 1 else None,
-        }
-    return group
+
+
+def _group_value(members: Sequence[_Run], key: str) -> Any:
+    """What a group is sorted by: the mean of a number, or else its first run's value."""
+    if any(is_number(run.values.get(key)) for run in members):
+        return _average(members, key)["mean"]
+    return members[0].values.get(key)
 
 
 def _warnings(runs: Sequence[Settings]) -> list[str]:

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from html import escape
 
 from dragon_exp.compare.charts import Series, draw, read_curves
-from dragon_exp.compare.comparison import Comparison
-from dragon_exp.compare.tables import group_columns, run_columns
+from dragon_exp.compare.comparison import Comparison, Entry
+from dragon_exp.compare.scaling_chart import draw_laws
+from dragon_exp.compare.tables import group_columns, law_columns, law_problems, run_columns
 from dragon_exp.compare.text_table import Column, one_line
 
 _COLOURS = [
@@ -41,19 +42,23 @@ body:has(tbody tr:hover) g[id^="curve"] { opacity: .12 }
 """
 
 
-def as_html(comparison: Comparison) -> str:
+def as_html(comparison: Comparison, laws: Sequence[Entry] = ()) -> str:
     runs, groups = comparison.runs, comparison.groups
+    charts = {metric: _text(metric) for metric in runs[0]["metrics"]} | _CHARTS
     colours = [_colour(run["group"]) for run in runs]
     labels = [f"curve-{run['group']}-{index}" for index, run in enumerate(runs)]
     series = [
-        Series(read_curves(source.rows(), _CHARTS), label, colour, source.status == "finished")
+        Series(read_curves(source.rows(), charts), label, colour, source.status == "finished")
         for source, label, colour in zip(comparison.sources, labels, colours, strict=True)
     ]
     count = f"{len(runs)} run{'s' * (len(runs) > 1)}"
     parts = [f"<h1>{count}<small>Point at a row to pick out its curves.</small></h1>"]
     parts += [f'<p class="warning">{escape(warning)}</p>' for warning in comparison.warnings]
+    law_labels = [f"curve-law-{index}" for index in range(len(laws))]
+    if laws:
+        parts.append(_scaling(laws, law_labels))
     states = [run["status"] for run in runs]
-    table = "<h2>Runs<small>only the keys that differ; best first</small></h2>"
+    table = "<h2>Runs<small>only the keys that differ</small></h2>"
     table += _table("runs", run_columns(runs), labels, colours, states)
     by_group = group_columns(groups)
     if by_group:
@@ -66,7 +71,7 @@ def as_html(comparison: Comparison) -> str:
         parts.append(table)
         table = ""
     note = "<small>dashed runs have not finished</small>" * any(not s.finished for s in series)
-    for metric, title in _CHARTS.items():
+    for metric, title in charts.items():
         if svg := draw(series, metric):
             parts.append(f'<h2>{title}{note}</h2><div class="wide">{svg}</div>')
     parts.append(table)
@@ -77,6 +82,7 @@ def as_html(comparison: Comparison) -> str:
             f"<pre>{escape(run['problem'])}</pre></details>"
             for run in with_problems
         ]
+    labels += law_labels
     hovered = ",\n".join(f'body:has(tr#row-{each}:hover) g[id^="{each}-"]' for each in labels)
     return f"""<!doctype html>
 <html lang="en">
@@ -92,6 +98,17 @@ def as_html(comparison: Comparison) -> str:
 </body>
 </html>
 """
+
+
+def _scaling(laws: Sequence[Entry], labels: Sequence[str]) -> str:
+    families = list(dict.fromkeys(law["family"] for law in laws))
+    colours = [_colour(families.index(law["family"])) for law in laws]
+    return (
+        "<h2>Scaling<small>final loss = a · x<sup>b</sup>; a band spans b's interval</small></h2>"
+        + _table("laws", law_columns(laws), labels, colours, [""] * len(laws))
+        + "".join(f"<p>{_text(problem)}</p>" for problem in law_problems(laws))
+        + f'<div class="wide">{draw_laws(laws, colours)}</div>'
+    )
 
 
 def _colour(group: int | None) -> str:

@@ -64,7 +64,7 @@ def _numbers(row: Row) -> Row:
     return {key: value for key, value in row.items() if is_number(value)}
 
 
-def scan_runs(places: Iterable[str | Path]) -> list[ScannedRun]:
+def scan_runs(places: Iterable[str | Path], allow_none: bool = False) -> list[ScannedRun]:
     """Every run at or under these folders, once however many links lead to it."""
     found: set[Path] = set()
     for place in places:
@@ -73,7 +73,7 @@ def scan_runs(places: Iterable[str | Path]) -> list[ScannedRun]:
             problem = "is not a folder" if path.exists() else "does not exist"
             raise UsageError(f"{place} {problem}. Name a run, a sweep or a folder of runs.")
         runs = set(_find(path.resolve(), set()))
-        if not runs:
+        if not runs and not allow_none:
             raise UsageError(f"There is no run in {place}. Name a run, or a folder above one.")
         found |= runs
     return [_read(RunFolder(path)) for path in sorted(found)]
