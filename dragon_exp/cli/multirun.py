@@ -3,7 +3,7 @@
 import argparse
 
 from dragon_exp.cli.options import sources_of
-from dragon_exp.cli.output import display_path, print_jobs, print_next, resume_arguments
+from dragon_exp.cli.output import code_flags, display_path, print_jobs, print_next, resume_arguments
 from dragon_exp.errors import UsageError
 from dragon_exp.sweep.multirun import run_sweep
 
@@ -21,6 +21,6 @@ def run(options: argparse.Namespace) -> int:
         jobs = ["--jobs", str(options.jobs)] if options.jobs else []
         commands.insert(0, ["-m", *jobs, *resume_arguments(options, path)])
     if best.status == "finished":
-        commands.append(["eval", display_path(best.dir)])
+        commands.append(["eval", display_path(best.dir), *code_flags(options, best.dir)])
     print_next(commands)
     return result.exit_code

@@ -9,10 +9,12 @@ from typing import Any
 
 from dragon_exp.cli.options import PROGRAM
 from dragon_exp.compare.text_table import Column, as_text
+from dragon_exp.config.custom import custom_nodes
 from dragon_exp.config.paths import user_path
 from dragon_exp.errors import UsageError
 from dragon_exp.runs.console import log
 from dragon_exp.runs.files import replacing
+from dragon_exp.runs.folder import RunFolder
 
 
 def write_output(name: str, content: bytes) -> None:
@@ -33,6 +35,13 @@ def display_path(path: Path) -> str:
 
 def print_next(commands: Sequence[Sequence[str]]) -> None:
     log.info("Next:\n" + "\n".join(f"  {PROGRAM} {shlex.join(command)}" for command in commands))
+
+
+def code_flags(options: argparse.Namespace, run: Path) -> list[str]:
+    """The flags that a later command needs to open `run`, if it names the user's own code."""
+    if not any(custom_nodes(RunFolder(run).config())):
+        return []
+    return [*(["--config-dir", options.config_dir] if options.config_dir else []), "--trust-code"]
 
 
 def resume_arguments(options: argparse.Namespace, path: str) -> list[str]:

@@ -6,9 +6,8 @@ from importlib import metadata
 
 from dragon_exp.cli import completion
 from dragon_exp.cli.options import COMMANDS, PROGRAM, Parser, add_config, config_of, sources_of
-from dragon_exp.cli.output import display_path, print_next, resume_arguments
+from dragon_exp.cli.output import code_flags, display_path, print_next, resume_arguments
 from dragon_exp.config.compose import SWEEPS, group_choices, print_info
-from dragon_exp.config.custom import custom_nodes
 from dragon_exp.config.schema import Config
 from dragon_exp.errors import UsageError
 from dragon_exp.launch.cluster import Launcher, find_launcher
@@ -140,12 +139,11 @@ def _print_summary(
         if first < best["val/loss"]:
             log.warning("No validation was as good as the first. Try a lower optimizer.lr.")
     path = display_path(result.dir)
-    code_flags = ["--config-dir", options.config_dir] if options.config_dir else []
-    code_flags = [*code_flags, "--trust-code"] if any(custom_nodes(config)) else []
+    flags = code_flags(options, result.dir)
     commands = [resume_arguments(options, path)] if result.status == "stopped" else []
     if config.data.seq_len is not None:  # the data is text
-        commands.append(["generate", path, "--prompt", "The ", "--tokens", "300", *code_flags])
-    commands.append(["eval", path, *code_flags])
+        commands.append(["generate", path, "--prompt", "The ", "--tokens", "300", *flags])
+    commands.append(["eval", path, *flags])
     commands.append(["export", path, "--out", f"{path}/model.safetensors"])
     if launcher and result.status == "stopped":
         log.info(f"To continue on these ranks, start the first command below with {launcher.name}.")

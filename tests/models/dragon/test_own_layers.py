@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -214,3 +215,10 @@ def test_an_edit_of_the_source_is_the_model_that_trains(lab, shared_lab):
     output = lab.start("memory.recompute_every=1").communicate()[0]
     assert "without the fast kernels: the layer's source was edited" in output
     assert_same_result(Run(lab.folder / "run"), shared_lab.reference("model.activation=silu"))
+
+
+def test_the_command_that_a_sweep_suggests_opens_its_own_code(lab, capsys):
+    keys = lab.overrides(MIXER, ONE_STEP)
+    assert main(["-m", "--config-dir", str(ROOT / "examples" / "layer"), *keys]) == 0
+    words = shlex.split(capsys.readouterr().out.splitlines()[-1])
+    assert main(words[words.index("eval") :]) == 0
