@@ -96,8 +96,8 @@ def load_optimizer(strategy: Strategy, reader: Reader) -> None:
     """Each rank reads a whole tensor at a time, and keeps its part."""
     for path in reader.shapes("optimizer"):
         name, _, key = path.rpartition("/")
-        if name not in strategy.parameters:
-            continue
+        if name not in strategy.parameters or strategy.groups.config_of(name).always_frozen:
+            continue  # another rank has it, or a fork has frozen it for good
         stored = reader.read("optimizer", path)
         key, _, number = key.partition(":")
         optimized = strategy.optimized(name)

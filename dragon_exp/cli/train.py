@@ -131,7 +131,7 @@ def _print_summary(
             log.info("\n  | ".join(["\nSample:", *lines]))
     log.info(f"\n{result.status.capitalize()} at step {result.step} ({result.stop_reason}).")
     if best:
-        first = read_rows(folder.metrics_file)[0].get("val/loss", float("nan"))
+        first = next(row["val/loss"] for row in read_rows(folder.metrics_file) if "val/loss" in row)
         log.info(
             f"Validation loss: {first:.4f} at the start, {last['val/loss']:.4f} last, "
             f"{best['val/loss']:.4f} best (step {best['step']})."

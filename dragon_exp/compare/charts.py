@@ -87,13 +87,17 @@ def as_svg(figure: Figure) -> str:
     return out.getvalue()[out.getvalue().index("<svg") :]
 
 
-def read_curves(rows: Iterable[Row], metrics: Collection[str]) -> dict[str, Curve]:
-    """One run's curves. Rows are read once, and are not kept in memory."""
+def read_curves(
+    rows: Iterable[Row], metrics: Collection[str], start: float = 0
+) -> dict[str, Curve]:
+    """One run's curves, each from its last point up to the step `start`. Rows are read once."""
     points = {metric: array("d") for metric in metrics}
     for row in rows:
         axes = [row[key] if is_number(row.get(key)) else np.nan for key in AXES]
         for metric in metrics:
             if is_number(row.get(metric)):
+                if row["step"] <= start:
+                    del points[metric][:]
                 points[metric].extend([*axes, row[metric]])
     return {k: _averaged(np.array(v).reshape(-1, len(AXES) + 1)) for k, v in points.items()}
 

@@ -142,6 +142,7 @@ def _entry(source: ScannedRun, settings: Settings, root: Path, last: Row, best: 
         "non_embedding_parameters": non_embedding_parameters(source),
         "flops": training_flops(source, tokens),
         "metrics": {},
+        "fork": source.spec.get("fork"),
     }
 
 

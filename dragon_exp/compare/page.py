@@ -47,9 +47,13 @@ def as_html(comparison: Comparison, laws: Sequence[Entry] = ()) -> str:
     charts = {metric: _text(metric) for metric in runs[0]["metrics"]} | _CHARTS
     colours = [_colour(run["group"]) for run in runs]
     labels = [f"curve-{run['group']}-{index}" for index, run in enumerate(runs)]
+    sources = comparison.sources
+    ids = [source.spec["id"] for source in sources if source.spec.get("id")]
+    # A fork has a copy of its parent's rows. Beside the parent, only its branch is drawn.
+    starts = [x.fork_step if x.spec_value("fork", "id") in ids else 0 for x in sources]
     series = [
-        Series(read_curves(source.rows(), charts), label, colour, source.status == "finished")
-        for source, label, colour in zip(comparison.sources, labels, colours, strict=True)
+        Series(read_curves(run.rows(), charts, start), label, colour, run.status == "finished")
+        for run, start, label, colour in zip(sources, starts, labels, colours, strict=True)
     ]
     count = f"{len(runs)} run{'s' * (len(runs) > 1)}"
     parts = [f"<h1>{count}<small>Point at a row to pick out its curves.</small></h1>"]

@@ -70,10 +70,13 @@ def key_of(override: str) -> str:
 
 
 def compose_groups(
-    overrides: Sequence[str], sources: Sources, model: Mapping[str, Any] | None = None
+    overrides: Sequence[str], sources: Sources, inherited: Mapping[str, Any] | None = None
 ) -> tuple[DictConfig, dict[str, str | None]]:
-    """The composed config, and the choice made in each group. `model` replaces the preset."""
-    config = compose_with_hydra(overrides, sources, model)
+    """The composed config, and the choice made in each group.
+
+    The sections in `inherited` replace the default presets and values.
+    """
+    config = compose_with_hydra(overrides, sources, inherited)
     if not sources.multirun and config.hydra.sweeper.get("params"):
         raise UsageError("This config describes a sweep (hydra.sweeper.params). Add -m.")
     choices = dict(config.hydra.runtime.choices)
@@ -84,10 +87,10 @@ def compose_groups(
 
 
 def compose_with_hydra(
-    overrides: Sequence[str], sources: Sources, model: Mapping[str, Any] | None = None
+    overrides: Sequence[str], sources: Sources, inherited: Mapping[str, Any] | None = None
 ) -> DictConfig:
     """The composed config with its `hydra` node, where a sweep's sweeper and launcher are."""
-    with _composing(overrides, sources, model) as (name, typed):
+    with _composing(overrides, sources, inherited) as (name, typed):
         return hydra.compose(name, typed, True)
 
 
@@ -106,7 +109,7 @@ def print_info(topic: str, overrides: Sequence[str], sources: Sources) -> None:
 
 @contextmanager
 def _composing(
-    overrides: Sequence[str], sources: Sources, model: Mapping[str, Any] | None = None
+    overrides: Sequence[str], sources: Sources, inherited: Mapping[str, Any] | None = None
 ) -> Iterator[tuple[str, list[str]]]:
     """Set Hydra up. Yields the config's name and the overrides to give it."""
     _register_schemas()
@@ -120,13 +123,15 @@ def _composing(
                 "are read. For the output folder, set run.dir."
             )
     typed = [_in_hydra_syntax(override) for override in overrides]
-    if model is not None:
-        ConfigStore.instance().store(group="model", name="_inherited", node=dict(model))
-        typed.insert(0, "model=_inherited")
     primary, name = primary_config(sources)
     others = [folder for folder in [*_user_folders(sources), CONF] if folder != primary]
     search = ",".join(quote(f"file://{folder}") for folder in others)
-    with _isolated_hydra(primary), explained(overrides, group_choices()):
+    with (
+        _inheriting(inherited or {}) as first,
+        _isolated_hydra(primary),
+        explained(overrides, group_choices()),
+    ):
+        typed = [*first, *typed]
         if sources.stored is not None:
             name, typed = _without_defaults(sources.stored, typed)
         elif (primary, name) != (CONF, "config"):
@@ -165,11 +170,38 @@ def _substitute(value: Any, pattern: str, replacement: str) -> Any:
 def _register_schemas() -> None:
     """Offer each dataclass's defaults to the YAML files, as `base_NAME`."""
     store = ConfigStore.instance()
-    top = {key: value for key, value in to_dict(Config()).items() if key not in choice_classes()}
-    store.store(name="base_config", node={**top, "callbacks": {}})
+    _store_base({})
     for group, choices in choice_classes().items():
         for name, cls in choices.items():
             store.store(group=group, name=f"base_{name}", node=to_dict(cls()))
+
+
+def _store_base(sections: Mapping[str, Any]) -> None:
+    top = {key: value for key, value in to_dict(Config()).items() if key not in choice_classes()}
+    ConfigStore.instance().store(name="base_config", node={**top, "callbacks": {}, **sections})
+
+
+@contextmanager
+def _inheriting(sections: Mapping[str, Any]) -> Iterator[list[str]]:
+    """Put `sections` in the place of the defaults. Yields the overrides that choose them."""
+    groups = [key for key in sections if key in group_choices()]
+    for group in groups:
+        ConfigStore.instance().store(group=group, name="_inherited", node=dict(sections[group]))
+    if rest := {key: value for key, value in sections.items() if key not in groups}:
+        _store_base(rest)
+    try:
+        yield [f"{group}=_inherited" for group in groups]
+    finally:
+        if rest:
+            _store_base({})
+
+
+def chosen_groups(overrides: Sequence[str], choices: Mapping[str, str | None]) -> set[str]:
+    """The groups for which an override or a config has chosen, in place of the default."""
+    entries = read_yaml(CONF / "config.yaml")["defaults"]
+    defaults = dict(pair for each in entries if isinstance(each, dict) for pair in each.items())
+    changed = {group for group, name in defaults.items() if choices.get(group, name) != name}
+    return changed | (defaults.keys() & map(key_of, overrides))
 
 
 def _user_folders(sources: Sources) -> list[Path]:

@@ -156,6 +156,12 @@ class DataConfig(Node):
     def keep_reading_as(self, stored: "DataConfig") -> None:
         """Read files by the rules that the stored run began with, so as to find the same data."""
 
+    def drop_history(self, step: int) -> None:
+        """For a fork at `step` to inherit: make keys that vary by step start from their values."""
+
+    def add_history(self, step: int, parent: "DataConfig") -> None:
+        """For a fork at `step`: make those keys have the parent's values before it."""
+
     def apply_eval_flags(self, path: str | None, keys: dict[str, Any]) -> None:
         """Take `eval`'s --data, and the keys that its other flags set."""
         if path is not None or keys:
@@ -226,6 +232,9 @@ class ScheduleConfig(Node):
     )
 
     config_group = "schedule"
+
+    def fork_at(self, step: int) -> None:
+        """Fill in the keys that default to the step at which the run is forked."""
 
 
 @dataclass

@@ -81,6 +81,13 @@ class RunConfig:
     init_from: str | None = result(
         None, "Start from the weights of a run, a checkpoint, an export or a BDH state dict."
     )
+    fork_from: str | None = result(
+        None, "Or [fork](forks.md) a checkpoint: keep its step, optimizer and place in the data."
+    )
+
+    @property
+    def has_source(self) -> bool:
+        return self.init_from is not None or self.fork_from is not None
 
 
 @dataclass

@@ -8,7 +8,7 @@ from typing import Any, Literal, cast
 from dragon_exp.config.fields import execution, keys_of, result
 from dragon_exp.config.paths import absolute, absolute_if_local, user_path
 from dragon_exp.config.schema import Config, DataConfig
-from dragon_exp.data.source_keys import about_source, check_mixture, with_reading_keys
+from dragon_exp.data.source_keys import Source, about_source, check_mixture, with_reading_keys
 from dragon_exp.errors import UsageError
 
 MAX_STEP_TOKENS = 2**30  # their ids alone take 8 GiB
@@ -145,6 +145,22 @@ class TextConfig(FilesConfig):
     def resolve(self, config: Config) -> None:
         super().resolve(config)
         self.tokenizer = self.tokenizer_name()
+
+    def drop_history(self, step: int) -> None:
+        for source in self.sources.values():
+            source.drop_history(step)
+
+    def add_history(self, step: int, parent: DataConfig) -> None:
+        earlier = getattr(parent, "sources", {})
+        if bool(earlier) != bool(self.sources):
+            raise UsageError(
+                "A fork keeps its place in each source, so it has data.sources only if its parent "
+                "has. To start from the weights alone, use run.init_from."
+            )
+        for name in earlier.keys() - self.sources.keys():
+            raise UsageError(f"A fork keeps each source. Set data.sources.{name}.weight=0.")
+        for name, source in self.sources.items():
+            source.add_history(step, earlier.get(name, Source(weight=0.0)))
 
     def tokenizer_name(self) -> str:
         """In place of `bytes`, the vocabulary that nanoGPT left beside its tokens."""

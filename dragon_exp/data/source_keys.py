@@ -29,6 +29,26 @@ class Source:
         """A source that never has a weight is only validated on."""
         return any([self.weight, *self.weight_from.values()])
 
+    def weight_at(self, step: int) -> float:
+        weights = {0: self.weight} | self.weight_from
+        return weights[max(start for start in weights if start <= step)]
+
+    def drop_history(self, step: int) -> None:
+        """Start with the weight that holds at `step`."""
+        later = {start: weight for start, weight in self.weight_from.items() if start > step}
+        self.weight, self.weight_from = self.weight_at(step), later
+
+    def add_history(self, step: int, parent: "Source") -> None:
+        """Have the parent's weights before `step`, so that the source continues where it was."""
+        self.drop_history(step)
+        if not step:
+            return
+        earlier = {start: weight for start, weight in parent.weight_from.items() if start < step}
+        # Any entry restarts the dealing of rows, so add none that the parent lacks in vain.
+        if step in parent.weight_from or self.weight != parent.weight_at(step):
+            earlier[step] = self.weight
+        self.weight, self.weight_from = parent.weight, earlier | self.weight_from
+
     def reading_keys(self) -> dict[str, Any]:
         """The keys of `data` that this source sets for itself."""
         own = keys_of(self).keys() - keys_of(Source).keys()
@@ -50,11 +70,8 @@ def with_reading_keys(text_config: type) -> type[Source]:
 
 def weights_by_step(sources: Mapping[str, Source]) -> dict[int, list[float]]:
     """The weights from step 0 on and from each change, with the sources in order of name."""
-    given = [{0: sources[name].weight} | sources[name].weight_from for name in sorted(sources)]
-    return {
-        step: [own[max(start for start in own if start <= step)] for own in given]
-        for step in sorted({step for own in given for step in own})
-    }
+    steps = sorted({0, *(step for source in sources.values() for step in source.weight_from)})
+    return {step: [sources[name].weight_at(step) for name in sorted(sources)] for step in steps}
 
 
 def check_mixture(sources: Mapping[str, Source], config: Config) -> None:

@@ -19,7 +19,7 @@ from dragon_exp.errors import UsageError
 from dragon_exp.optim.config import check_pattern
 
 MOST_NAME_BYTES = 255  # on ext4, XFS, APFS and most other file systems
-_PATHS = ("cache_dir", "root", "dir", "init_from")  # and every key with `by_content`
+_PATHS = ("cache_dir", "root", "dir", "init_from", "fork_from")  # and every key with `by_content`
 
 
 def check_config(composed: Mapping[Any, Any] | Config) -> Config:
@@ -71,6 +71,8 @@ def _check_run(config: Config) -> None:
     trainer, name = config.trainer, config.run.name
     if trainer.max_seconds == 0:
         raise UsageError("trainer.max_time must be above 0.")
+    if config.run.init_from is not None and config.run.fork_from is not None:
+        raise UsageError("run.init_from and run.fork_from are both set. Set one of them to null.")
     if name is not None and config.run.dir is None and name in ("", ".", "..", "latest"):
         raise UsageError(f"run.name={name} cannot name a folder of its own. Choose another.")
     for key in ("root", "name") if config.run.dir is None else ("dir",):

@@ -12,6 +12,7 @@ from dragon_exp.config.tags import differences, result_keys
 from dragon_exp.data.contracts import ChecksSources, Dataset
 from dragon_exp.data.datamodule import overrides
 from dragon_exp.errors import UsageError
+from dragon_exp.launch.fork import check_fork
 from dragon_exp.launch.starting_weights import find_start
 from dragon_exp.models.build import check_weights, meta_model
 from dragon_exp.models.contracts import Tunable, conventions_of, require_isolating
@@ -109,7 +110,10 @@ def check_launch(
     model = check_training(config, layout, dataset)
     if isinstance(dataset, ChecksSources):
         dataset.check_sources()
-    if source:
+    if source and config.run.fork_from is not None:
+        changes = "; ".join(check_fork(config, source, dataset)) or "nothing changed"
+        log.info(f"Forking {source.path}, with {changes}")
+    elif source:
         check_weights(model, starting_weights(source, config, dataset).shapes, source.path)
         _log_source(config, source, dataset)
     return model

@@ -14,6 +14,7 @@ from dragon_exp.data.build import build_dataset
 from dragon_exp.data.contracts import Dataset, Described
 from dragon_exp.errors import UsageError
 from dragon_exp.launch.check_run import check_folder, check_launch, has_other_data
+from dragon_exp.launch.fork import fork_record
 from dragon_exp.launch.spec import build_spec
 from dragon_exp.models.contracts import Pretrained
 from dragon_exp.runs.checkpoints import Checkpoint, clean_up
@@ -21,7 +22,7 @@ from dragon_exp.runs.console import log, logging_to
 from dragon_exp.runs.files import system_reason, update_link
 from dragon_exp.runs.folder import RunFolder
 from dragon_exp.runs.job import Job
-from dragon_exp.runs.rows import truncate_rows
+from dragon_exp.runs.rows import copy_rows, truncate_rows
 from dragon_exp.seeds import restoring_generators
 
 
@@ -55,6 +56,8 @@ def open_run(
             if folder.holds_run():
                 raise UsageError(f"Another process has just started {folder.path}.")
         deadline = started + (config.trainer.max_seconds or math.inf)
+        if config.run.fork_from is not None and weights and not checkpoint:
+            checkpoint = Checkpoint(weights.path)
         job = Job(config, layout, folder, weights, checkpoint, dataset.fingerprint, deadline)
         try:
             _write_folder(job, spec)
@@ -78,12 +81,15 @@ def _has_finished(config: Config, folder: RunFolder, checkpoint: Checkpoint) -> 
 def _write_folder(job: Job, spec: dict[str, Any]) -> None:
     """Store the config and spec, and drop what follows the checkpoint: those steps run again."""
     config, folder, checkpoint = job.config, job.folder, job.checkpoint
-    run_id = folder.spec()["id"] if folder.spec_file.is_file() else secrets.token_hex(6)
-    folder.write_config(config, {"id": run_id, **spec})
+    earlier = folder.spec() if folder.spec_file.is_file() else {"id": secrets.token_hex(6)}
+    fork = fork_record(checkpoint) if checkpoint and job.starts_fork else earlier.get("fork")
+    folder.write_config(config, {"id": earlier["id"], **({"fork": fork} if fork else {}), **spec})
+    if fork and job.starts_fork and fork["run"]:
+        copy_rows(RunFolder(Path(fork["run"])).metrics_file, folder.metrics_file, fork["step"])
     step = checkpoint.step if checkpoint else 0
     start = {"status": "running", "stop_reason": None, "step": step, "error": None}
     folder.update_summary(**{"last": {}, "best": {}} | folder.summary() | start)
-    clean_up(folder.checkpoints, checkpoint)
+    clean_up(folder.checkpoints, None if job.starts_fork else checkpoint)
     recorded = step if checkpoint and not checkpoint.owes_validation else step - 1
     for file in (folder.metrics_file, folder.samples_file):
         truncate_rows(file, recorded)

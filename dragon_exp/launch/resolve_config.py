@@ -8,6 +8,7 @@ from dragon_exp.config.paths import user_path
 from dragon_exp.config.run_length import set_steps
 from dragon_exp.config.schema import Config
 from dragon_exp.errors import UsageError
+from dragon_exp.launch.fork import resolve_fork
 from dragon_exp.launch.starting_weights import find_start
 from dragon_exp.runs.folder import RunFolder
 
@@ -43,6 +44,8 @@ def fill_auto_keys(config: Config, folder: RunFolder, stored: Config | None) -> 
         # When the command is repeated, `init_from=outputs/latest` points at this run itself.
         is_itself = stored is not None and source.is_relative_to(folder.path)
         run.init_from = stored.run.init_from if stored and is_itself else str(source)
+    if run.fork_from is not None:
+        resolve_fork(config, folder)
     if stored and config.trainer.precision == "auto":
         config.trainer.precision = stored.trainer.precision
     if (tokens := config.trainer.max_tokens) is not None:

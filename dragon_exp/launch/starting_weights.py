@@ -3,6 +3,7 @@
 from dragon_exp.config.paths import user_path
 from dragon_exp.config.schema import Config
 from dragon_exp.errors import UsageError
+from dragon_exp.launch.fork import find_parent
 from dragon_exp.models.dragon.config import DragonConfig
 from dragon_exp.runs.checkpoints import Checkpoint, newest_intact
 from dragon_exp.runs.folder import RunFolder
@@ -10,14 +11,16 @@ from dragon_exp.runs.stored import StoredModel, find_stored, is_torch_file
 
 
 def find_start(config: Config, folder: RunFolder) -> tuple[Checkpoint | None, StoredModel | None]:
-    """The checkpoint to continue from and its weights. Without one, run.init_from's weights."""
+    """The checkpoint to continue from and its weights. Without one, `find_source`."""
     if checkpoint := newest_intact(folder.checkpoints):
         return checkpoint, StoredModel.of(checkpoint)
-    return None, None if config.run.init_from is None else find_source(config)
+    return None, find_source(config) if config.run.has_source else None
 
 
 def find_source(config: Config) -> StoredModel:
-    """The run, checkpoint, export or BDH state dict that run.init_from names."""
+    """The run, checkpoint, export or BDH state dict that run.init_from or fork_from names."""
+    if config.run.fork_from is not None:
+        return find_parent(config)
     assert config.run.init_from is not None
     path = user_path(config.run.init_from, "run.init_from").resolve()
     if not is_torch_file(path):

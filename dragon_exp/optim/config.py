@@ -111,6 +111,18 @@ class WsdConfig(ScheduleConfig):
 
 
 @dataclass
+class CooldownConfig(ScheduleConfig):
+    name: str = "cooldown"
+    start: int | None = result(
+        None, "The last step at the peak; null is the fork's step, or the warm-up's end.", least=0
+    )
+    final_scale: float = result(0.0, _FINAL, least=0, most=1)
+
+    def fork_at(self, step: int) -> None:
+        self.start = step if self.start is None else self.start
+
+
+@dataclass
 class BitNetScheduleConfig(ScheduleConfig):
     name: str = "bitnet"
     warmup_steps: int | None = result(  # type: ignore[assignment]
@@ -121,7 +133,7 @@ class BitNetScheduleConfig(ScheduleConfig):
 CHOICES = [
     *(AdamWConfig, MuonConfig, BitNetConfig, SgdConfig),
     *(CosineConfig, ConstantConfig, LinearConfig, ExponentialConfig, StepConfig, NoamConfig),
-    *(WsdConfig, BitNetScheduleConfig),
+    *(WsdConfig, CooldownConfig, BitNetScheduleConfig),
 ]
 
 

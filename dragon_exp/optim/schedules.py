@@ -33,6 +33,8 @@ def lr_factor(schedule: ScheduleConfig, step: int, peak: float = 1.0) -> float:
             return gamma ** (since_warmup // size)
         case config.WsdConfig(final_scale=final, decay_fraction=fraction):
             return _between(1, final, _progress(s, total - fraction * (total - warmup), total))
+        case config.CooldownConfig(final_scale=final, start=start):
+            return _between(1, final, _progress(s, max(warmup, start or 0), total))
         case config.BitNetScheduleConfig():
             return _between(1, 2 / 3, _progress(s, max(warmup, total / 2), total))
     return 1.0

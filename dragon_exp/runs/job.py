@@ -18,9 +18,13 @@ class Job:
     layout: Layout
     folder: RunFolder
     weights: StoredModel | None  # to start from: those of `checkpoint` or of run.init_from
-    checkpoint: Checkpoint | None
+    checkpoint: Checkpoint | None  # the run's own or, until a fork has one, its parent's
     fingerprint: str  # of the data
     deadline: float  # the `time.time()` at which trainer.max_time runs out
+
+    @property
+    def starts_fork(self) -> bool:
+        return bool(self.checkpoint and self.checkpoint.path.parent != self.folder.checkpoints)
 
 
 @dataclass(frozen=True)

@@ -52,6 +52,11 @@ def append_row(path: Path, row: Mapping[str, Any]) -> Row:
 
 def truncate_rows(path: Path, through: int) -> None:
     """Drop the rows after step `through`, which a resumed run is about to write again."""
-    if path.exists():
-        kept = (row for row in iter_rows(path) if row["step"] <= through)
-        write_text(path, "".join(json.dumps(row) + "\n" for row in kept))
+    copy_rows(path, path, through)
+
+
+def copy_rows(source: Path, target: Path, through: int) -> None:
+    """Replace `target` with the rows of `source` up to step `through`, if there is such a file."""
+    if source.exists():
+        kept = (row for row in iter_rows(source) if row["step"] <= through)
+        write_text(target, "".join(json.dumps(row) + "\n" for row in kept))

@@ -50,9 +50,16 @@ class ScannedRun:
             if not row["step"]:
                 row = {key: value for key, value in row.items() if not key.startswith("val/")}
             last |= row
+            if row["step"] <= self.fork_step:
+                continue
             if is_number(loss := row.get("val/loss")) and loss < best.get("val/loss", math.inf):
                 best = row
         return _numbers(last), _numbers(best)
+
+    @property
+    def fork_step(self) -> float:
+        """The step up to which its rows are its parent's; 0 if it is no fork."""
+        return step if is_number(step := self.spec_value("fork", "step")) else 0
 
     def spec_value(self, section: str, key: str) -> Any:
         """An entry of spec.json, or None."""

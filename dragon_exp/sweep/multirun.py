@@ -180,10 +180,9 @@ class _Sweep:
         overrides = last_of_each([*self.fixed, *point])
         for at, override in enumerate(overrides):
             value = override.partition("=")[2]
-            if key_of(override) == "run.init_from" and value != "null":
-                overrides[at] = (
-                    f"run.init_from={quote(escaped(self.state.resolve_init_from(unquoted(value))))}"
-                )
+            if (key := key_of(override)) in ("run.init_from", "run.fork_from") and value != "null":
+                path = self.state.resolve_source(key, unquoted(value))
+                overrides[at] = f"{key}={quote(escaped(path))}"
         with errors_prefixed(f"Job {self._name(point)}"):
             return with_absolute_paths(
                 check_config(compose_config(overrides, self.sources, self.trust_code))

@@ -23,9 +23,9 @@ class SweepState:
         self._swept: set[str] = set(stored.get("swept", ()))
         self._sources: dict[str, str] = stored.get("sources", {})
 
-    def resolve_init_from(self, given: str) -> str:
+    def resolve_source(self, key: str, given: str) -> str:
         """The path that `given` led to at first. Each job moves the link `outputs/latest`."""
-        path = user_path(given, "run.init_from").resolve()
+        path = user_path(given, key).resolve()
         if given not in self._sources or not path.is_relative_to(self.folder.path):
             self._sources[given] = str(path)
         return self._sources[given]

@@ -3,6 +3,7 @@
 import hashlib
 from bisect import bisect_right
 from collections import defaultdict
+from collections.abc import Iterable
 from functools import cached_property
 from itertools import accumulate, permutations
 from typing import Any, cast
@@ -49,8 +50,12 @@ class Mixture:
         )
         self._first_rows = [0, *accumulate(text.validation_rows for text in self._texts)]
         self.validation_rows = self._first_rows[-1]
-        parts = [(name, text.fingerprint) for name, text in self.sources.items()]
-        self.fingerprint = hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+        self.fingerprint = self.fingerprint_of(self.sources)
+
+    def fingerprint_of(self, names: Iterable[str]) -> str:
+        """That of a mixture of only these sources."""
+        parts = [(name, self.sources[name].fingerprint) for name in sorted(names)]
+        return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
     def position(self, step: int) -> int:
         return self._texts[0].position(step)

@@ -142,6 +142,11 @@ class Swa(ShardedAveraging, StepCallback):
         StepCallback.setup(self, trainer, pl_module, stage)
         super().setup(trainer, pl_module, stage)
 
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: Any) -> None:
+        """A longer fork may start its average later than its parent did."""
+        if pl_module.step >= self.config.first_step(pl_module.config):
+            super().on_load_checkpoint(trainer, pl_module, checkpoint)
+
     def should_update(self, step_idx: int | None = None, epoch_idx: int | None = None) -> bool:
         if step_idx is None:
             return False

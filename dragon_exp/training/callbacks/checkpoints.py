@@ -27,6 +27,7 @@ from dragon_exp.runs.console import log
 from dragon_exp.runs.files import sync, system_reason
 from dragon_exp.training.callbacks.base import Order, StepCallback
 from dragon_exp.training.callbacks.checkpoint_hooks import call_load_hooks, call_save_hooks
+from dragon_exp.training.callbacks.loop_control import LoopControl
 from dragon_exp.training.module import diverged
 
 
@@ -145,6 +146,11 @@ class Checkpoints(StepCallback):
         if isinstance(task := module.objective.task, HasRankState):
             task.load_rank_state(strategy, checkpoint)
         state = unpack(checkpoint.manifest["state"], reader.read_all("extra"), strategy)
+        if checkpoint.path.parent != module.folder.checkpoints:
+            # A fork has its own best checkpoints, and trains on where its parent ended early.
+            state["module"]["ended_by"] = None
+            state["callbacks"].pop(self.state_key, None)
+            state["callbacks"].get(LoopControl.state_key, {})["stopped"] = False
         module.load_progress(checkpoint.step, checkpoint.owes_validation, state["module"])
         if rates := state.get("rates"):  # version 0.1 has none, and no entries
             module.rates.move_to(rates["step"], strategy.optimizer)

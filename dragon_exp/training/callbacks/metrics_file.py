@@ -31,6 +31,7 @@ class MetricsFile(StepCallback):
         self.last: Row = {}
         self.best: Row = {}
         self._summarized_at = -math.inf
+        self._start = folder.spec().get("fork", {}).get("step", 0)  # the best is after this step
         for row in read_rows(folder.metrics_file):
             self._track(row)
 
@@ -43,7 +44,8 @@ class MetricsFile(StepCallback):
 
     def _track(self, row: Row) -> None:
         self.last |= row
-        if row["step"] and row.get("val/loss", math.inf) < self.best.get("val/loss", math.inf):
+        is_lower = row.get("val/loss", math.inf) < self.best.get("val/loss", math.inf)
+        if is_lower and row["step"] > self._start:
             self.best = {k: v for k, v in row.items() if k == "step" or k.startswith("val/")}
 
     def summarize(self, **more: Any) -> None:
