@@ -11,7 +11,7 @@ from dragon_exp.cli import main
 
 startup_gc.starting()
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
-os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "ORT_DISABLE_TELEMETRY": "1"}
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the models are tiny, and tests run side by side
 if sys.platform == "linux":
     # Ranks outnumber the cores, and their messages are quicker when a wake-up preempts nobody.

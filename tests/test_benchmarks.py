@@ -1,9 +1,13 @@
 from dataclasses import replace
 
+import pytest
+
 from benchmarks import __main__ as command
+from benchmarks import backends
 from benchmarks.__main__ import layout_rows, rows
 from benchmarks.baselines import Plain
 from benchmarks.workloads import TRAINING
+from tests.inference.export.support import require_webgpu
 
 
 def test_the_benchmark_prints_a_row_for_the_trainer_and_its_baseline(lab, monkeypatch):
@@ -23,3 +27,11 @@ def test_the_benchmark_prints_each_layout_beside_one_process(lab, monkeypatch):
     assert (single[:2], ddp[:2]) == (["single", "no"], ["ddp", "yes"])
     measured = float(ddp[2].removesuffix(" ms")) / float(single[2].removesuffix(" ms"))
     assert abs(measured - float(ddp[3])) < 0.02
+
+
+@pytest.mark.slow
+def test_the_benchmark_of_back_ends_checks_and_times_each(monkeypatch, capsys):
+    require_webgpu()
+    monkeypatch.setattr("sys.argv", ["backends", "model.n_layer=1", "--tokens", "2"])
+    backends.main()
+    assert capsys.readouterr().out.count("the greedy text is the same") == 3

@@ -116,7 +116,7 @@ def test_the_keys_choices_and_names_that_the_manual_quotes_exist():
             elif first == "trainer" and hasattr(Trainer, rest):
                 exists = True
             elif first == "dragon_exp":
-                exists = rest in dragon_exp.__all__
+                exists = rest in (*dragon_exp.__all__, "json")
             else:
                 is_key = first in hints(Config) and rest not in (
                     "",

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
@@ -25,8 +25,9 @@ from dragon_exp.errors import UsageError
 from dragon_exp.models.build import Weights
 from dragon_exp.models.dragon.bdh import read_state_dict
 from dragon_exp.models.dragon.lowbit.packing import unpack_weights
+from dragon_exp.models.hf.config import HfConfig
 from dragon_exp.runs.checkpoints import FROZEN
-from dragon_exp.runs.stored import StoredModel
+from dragon_exp.runs.stored import HF_PREFIX, HF_WEIGHTS, StoredModel
 
 PARTS = ("model", "training", "optimizer", "extra")
 TIED = "tied"  # in the header of a file of frozen weights: the other names that some of them have
@@ -135,7 +136,27 @@ def read_weights(
         return Weights(path, reader.shapes(part), partial(reader.read, part))
     if stored.kind == "bdh":
         return Weights.of(path, read_state_dict(path))
+    if stored.kind == "hf":
+        return Weights.of(path, _read_hf_folder(stored))
+    if stored.kind == "onnx":
+        raise UsageError(
+            f"{path} is an ONNX file, which only `generate --backend onnx` or `webgpu` can use. "
+            "Pass one of those, or name the run or another export."
+        )
     return Weights.of(path, unpack_weights(stored.config.model, load_file(path), path, into))
+
+
+def _read_hf_folder(stored: StoredModel) -> dict[str, Tensor]:
+    if isinstance(keys := stored.config.model, HfConfig):
+        keys.require_extra()
+        from dragon_exp.models.hf.pretrained import read_exported
+
+        return read_exported(keys, stored.path, stored.vocab_size)
+    try:
+        tensors = load_file(stored.path / HF_WEIGHTS)
+    except (OSError, SafetensorError):
+        raise UsageError(f"{stored.path / HF_WEIGHTS} is missing or damaged. Restore it.") from None
+    return {name.removeprefix(HF_PREFIX): x for name, x in tensors.items()}
 
 
 def _names(keys: Mapping[str, Any], part: str) -> list[str]:

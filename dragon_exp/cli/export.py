@@ -1,9 +1,9 @@
-"""`export RUN --out FILE`"""
+"""`export RUN --out PATH`"""
 
 import argparse
 from typing import Any
 
-from dragon_exp.cli.options import Parser, add_run, command_parser
+from dragon_exp.cli.options import Parser, add_config_dir, add_run, command_parser
 from dragon_exp.config.paths import user_path
 from dragon_exp.runs.stored import find_stored
 
@@ -12,14 +12,16 @@ def parser() -> Parser:
     parser = command_parser("export")
     add_run(parser, device=False)
     add = parser.add_argument
-    add("--out", required=True, metavar="FILE", help="the file to write")
+    add("--out", required=True, metavar="PATH", help="the file to write, or for hf the folder")
     add(
         "--format",
-        choices=["safetensors", "bdh"],
+        choices=["safetensors", "hf", "onnx", "bdh"],
         default="safetensors",
-        help="safetensors with config and tokenizer, or a state dict for the BDH authors' code",
+        help="safetensors with config and tokenizer (default), a folder for transformers, the step "
+        "for one token as ONNX, or a state dict for the BDH authors' code",
     )
-    add("--force", action="store_true", help="replace FILE if it exists")
+    add("--force", action="store_true", help="replace an earlier export at PATH")
+    add_config_dir(parser)
     return parser
 
 
@@ -27,7 +29,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     stored, out = find_stored(options.run), user_path(options.out, "--out")
     from dragon_exp.inference.export import export
 
-    return export(stored, out, options.format, options.force)
+    return export(stored, out, options.format, options.force, options.trust_code)
 
 
 def show(report: dict[str, Any]) -> None:

@@ -49,6 +49,12 @@ def parser() -> Parser:
         help="see at most N tokens back (default: all for a Dragon, its own length for a "
         "pretrained model, data.seq_len otherwise)",
     )
+    add(
+        "--backend",
+        choices=["torch", "onnx", "webgpu"],
+        default="torch",
+        help="run with torch (default), or with onnxruntime on the CPU or on WebGPU",
+    )
     return parser
 
 
@@ -60,11 +66,11 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
         from dragon_exp.inference.prompt_files import read_prompts
 
         prompts = read_prompts(options.prompts)
-    from dragon_exp.inference.trained import open_trained
+    from dragon_exp.inference.backends import open_on
     from dragon_exp.tasks.lm.generation import Sampling
 
     sampling = Sampling(options.temperature, options.top_k, options.top_p, options.seed)
-    generator = open_trained(stored, options.device, options.trust_code).generator(
+    generator = open_on(options.backend, stored, options.device, options.trust_code).generator(
         request, sampling
     )
     if _converses(options):

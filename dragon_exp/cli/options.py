@@ -16,7 +16,7 @@ COMMANDS = {
     "plan": "Show sizes, memory, layout and schedule, without training.",
     "eval": "Measure a trained model's loss.",
     "generate": "Continue a prompt with a trained model.",
-    "export": "Write a trained model as one file.",
+    "export": "Write a trained model as one file, or for transformers or ONNX.",
     "list": "List runs, newest first.",
     "compare": "Put runs side by side.",
     "bundle": "Train stages in order, each from the weights of an earlier one.",
@@ -77,7 +77,7 @@ def add_config_dir(parser: Parser) -> None:
 
 
 def add_run(parser: Parser, device: bool = True) -> None:
-    parser.add_argument("run", metavar="RUN", help="a run folder, a checkpoint or an exported file")
+    parser.add_argument("run", metavar="RUN", help="a run folder, a checkpoint or an export")
     if device:
         parser.add_argument("--device", choices=["auto", "cpu", "cuda", "mps"], default="auto")
         add_config_dir(parser)

@@ -108,7 +108,7 @@ class TextGenerator:
         prompts = []
         for each, tokens in zip(given, map(self.tokenizer.encode, texts), strict=True):
             if not isinstance(each, str):
-                prompts.append(Prompt(tokens, [*self.stops, *self._end_of_turn()]))
+                prompts.append(Prompt(tokens, [*self.stops, *self.end_of_turn()]))
             else:
                 prompts.append(Prompt(tokens or self._start(), self.stops, bool(tokens)))
         return prompts
@@ -132,7 +132,7 @@ class TextGenerator:
         checked = conversation_of(record, ["prompt"], "The prompt", lambda text: text).messages
         return compiled(self.tokenizer.chat_template).render(checked, add_generation_prompt=True)
 
-    def _end_of_turn(self) -> list[Stop]:
+    def end_of_turn(self) -> list[Stop]:
         """What the template writes after an answer, up to the end of its first marker."""
         ending = compiled(self.tokenizer.chat_template).end_of_turn
         if marker := _MARKER.search(ending):

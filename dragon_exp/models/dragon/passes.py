@@ -48,7 +48,9 @@ class Pass:
             if any(depth % count == index for depth in depths)
         }
         length = v.shape[-2] * share.token_ranks
-        rotation = rotation_at if self.fast is None else self.fast.rotation
+        rotation = (
+            (model.other_rotation or rotation_at) if self.fast is None else self.fast.rotation
+        )
         self.rotation: Any = rotation(
             start, length, share.neurons, model.head_size, model.options.rope_base, v
         )

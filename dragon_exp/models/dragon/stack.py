@@ -51,6 +51,7 @@ class Stack(StagedModel):
         self.lean = False  # recompute the neurons in the backward pass instead of keeping them
         self.recompute_every = 0  # if set, `advance` saves one input per this many layers
         self.rounded: list[Matrices] | None = None  # of each weight set, in `constant_weights`
+        self.other_rotation: Callable[..., Any] | None = None  # for `rotation_at`, in an ONNX file
 
         sizes = (self.n_embd, self.n_head, options.n_neurons)
         self.mixer = build_mixer(options.mixer, sizes, options.shifted_heads, options.mamba)
