@@ -13,12 +13,17 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from dragon_exp.config.schema import Config
 from dragon_exp.errors import UsageError
 from dragon_exp.models.base import grown
-from dragon_exp.models.contracts import Cached, Conventions
+from dragon_exp.models.contracts import Cached, Conventions, Isolating
 from dragon_exp.models.hf import lora
 from dragon_exp.models.hf.config import HfConfig
 from dragon_exp.models.hf.config_file import in_one_line
 from dragon_exp.runs.console import log
 
+# Other architectures may take the same positions, and silently attend across documents.
+ISOLATING = (
+    *("gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "granite", "llama", "mistral"),
+    *("mixtral", "olmo2", "phi", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3", "starcoder2"),
+)
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # as architectures call it
 
 
@@ -43,10 +48,15 @@ class HfModel(nn.Module):
         self._cache_name = next((name for name in _CACHE_NAMES if name in arguments), "")
         self._last_only = {"logits_to_keep": 1} if "logits_to_keep" in arguments else {}
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        """Logits [B, T, vocab] for tokens [B, T]."""
+    def forward(self, tokens: Tensor, starts: Tensor | None = None) -> Tensor:
+        """Logits [B, T, vocab] for tokens [B, T]. Bool `starts` [B, T] marks new documents."""
         self.conventions.check_length(tokens.shape[1], "A row")
-        return self._call(tokens, use_cache=False).logits
+        if starts is None:
+            return self._call(tokens, use_cache=False).logits
+        # transformers masks attention wherever the positions start again.
+        places = torch.arange(tokens.shape[1], device=tokens.device)
+        positions = places - (places * starts).cummax(1).values
+        return self._call(tokens, use_cache=False, position_ids=positions).logits
 
     def read_with_cache(self, tokens: Tensor, cache: Any) -> tuple[Tensor, Any]:
         # Given several tokens at once, transformers' Mamba would forget the state in its cache.
@@ -59,8 +69,11 @@ class HfModel(nn.Module):
         return output.logits[:, -1], cache
 
     def lacks(self, protocol: type) -> str | None:
+        kind = self.causal_lm.config.model_type
+        if protocol is Isolating and (kind not in ISOLATING or self.options.remote_code):
+            return f"only these types are known to keep documents apart: {', '.join(ISOLATING)}"
         # transformers' RWKV mixes up the rows of a batch when it reads one token from its cache.
-        has_cache = self._cache_name and self.causal_lm.config.model_type != "rwkv"
+        has_cache = self._cache_name and kind != "rwkv"
         return "it has no usable cache" if protocol is Cached and not has_cache else None
 
     def _call(self, tokens: Tensor, **options: Any) -> Any:

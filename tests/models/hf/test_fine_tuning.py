@@ -11,6 +11,7 @@ import dragon_exp
 from dragon_exp.launch.check_config import check_config
 from dragon_exp.models.build import build_model, meta_model, start_model
 from dragon_exp.models.hf.config import HfConfig
+from dragon_exp.models.hf.model import ISOLATING
 from dragon_exp.parallel.fsdp import _separate_layers
 from dragon_exp.tasks.lm.contexts import new_context
 from dragon_exp.tasks.lm.generation import Sampling, generate
@@ -59,7 +60,7 @@ def test_a_run_resumes_and_opens_after_its_pretrained_model_is_gone(lab, llama, 
     [
         "parallel=fsdp memory.recompute_every=1 data.micro_batch_size=2",
         pytest.param("parallel=ddp memory.recompute_every=1", marks=SLOW),
-        pytest.param("parallel=hsdp parallel.devices=4 parallel.shard=2", marks=SLOW),
+        pytest.param("parallel=hsdp parallel.devices=4 parallel.shard_size=2", marks=SLOW),
         pytest.param("trainer.capture=true", marks=SLOW),
     ],
 )
@@ -178,6 +179,33 @@ def test_cached_generation_equals_whole_passes(kind, options):
         picked = Sampling().pick(model(tokens)[:, -1], torch.rand(2, 1, generator=generator))
         tokens = torch.cat([tokens, picked], 1)
     assert written.tolist() == tokens[:, 11:].tolist()
+
+
+@pytest.mark.parametrize(
+    "kind", ["llama", *(pytest.param(x, marks=SLOW) for x in ISOLATING if x != "llama")]
+)
+def test_isolated_documents_get_the_logits_that_they_would_alone(kind):
+    from transformers import CONFIG_MAPPING
+
+    sizes = {"num_key_value_heads": 2, "head_dim": 8, "intermediate_size": 8, "sliding_window": 3}
+    sizes |= {"moe_intermediate_size": 8, "num_experts": 8}
+    known = vars(CONFIG_MAPPING[kind]())
+    options = SIZES | {key: size for key, size in sizes.items() if known.get(key)}
+    model = build_model(HfConfig(architecture=kind, options=options), 50, 0)
+    tokens, starts = torch.arange(20).view(2, 10), torch.zeros(2, 10, dtype=torch.bool)
+    starts[0, [1, 6]] = True
+    together = model(tokens, starts)
+    alone = torch.cat([model(part) for part in tokens[:1].split([1, 5, 4], 1)], 1)
+    torch.testing.assert_close(together, torch.cat([alone, model(tokens[1:])]))
+
+
+def test_a_run_isolates_documents_with_recomputation_too(lab, llama):
+    keys = [*fine_tuning(llama), "data.isolate_documents=true"]
+    run = train(lab, *keys, "memory.recompute_every=1", "data.micro_batch_size=4")
+    assert_same_result(run, train(lab, *keys, name="plain"))
+    with pytest.raises(dragon_exp.UsageError, match="only these types"):
+        sizes = "model.options={num_hidden_layers:1,hidden_size:8}"
+        train(lab, "model=hf", "model.architecture=mamba", sizes, keys[-1], name="mamba")
 
 
 def test_generation_keeps_to_the_models_tokens_and_positions(lab, gpt2):
