@@ -139,6 +139,8 @@ def _converse(generator: "TextGenerator", system: str | None) -> dict[str, Any]:
 
 
 def _typed_lines() -> Iterator[str]:
+    if hasattr(sys.stdin, "reconfigure"):
+        sys.stdin.reconfigure(errors="replace")
     if not sys.stdin.isatty():
         yield from (line.removeprefix("\ufeff").rstrip("\r\n") for line in sys.stdin)
         return

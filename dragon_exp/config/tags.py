@@ -75,5 +75,9 @@ def _walk(node: Any, prefix: str) -> Iterator[tuple[str, Any]]:
         elif dataclasses.is_dataclass(entry_type(hints(type(node))[field.name])):
             for name, entry in value.items():
                 yield from _walk(entry, f"{prefix}{field.name}.{name}.")
+        elif key and entry_type(hints(type(node))[field.name]) is Any:
+            # A library's keys. For those, null is not the same as leaving a key out.
+            for name, entry in flattened(value, f"{prefix}{field.name}.").items():
+                yield name, "null" if entry is None else entry
         elif key and key.tag == "result" and not key.options.get("by_content"):
             yield prefix + field.name, to_dict(value)

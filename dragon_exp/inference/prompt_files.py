@@ -1,5 +1,6 @@
 """Read the file of `generate --prompts`."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +8,7 @@ from dragon_exp.config.paths import user_path
 from dragon_exp.data.chat.conversations import conversation_fields, conversation_of, is_messages
 from dragon_exp.data.chat.template import Message
 from dragon_exp.data.config import TextConfig
-from dragon_exp.data.reading.formats.csv_records import csv_records
+from dragon_exp.data.reading.formats.csv_records import csv_records, has_fields
 from dragon_exp.data.reading.formats.files import format_of, refuse_wrong_encoding, text_blocks
 from dragon_exp.data.reading.formats.json_records import json_records
 from dragon_exp.data.reading.report import Report, say
@@ -24,8 +25,14 @@ def read_prompts(name: str) -> list[str | list[Message]]:
         raise UsageError(f"--prompts {name} is not a file. Name one with a prompt on each line.")
     if file.stat().st_size > MOST_BYTES:
         raise UsageError(f"--prompts {name} has over {MOST_BYTES:,} bytes. Split it.")
-    prompts = _read(file, report)
-    refuse_wrong_encoding(report, _ENCODING)
+    try:
+        prompts = _read(file, report)
+        refuse_wrong_encoding(report, _ENCODING)
+    except UsageError as error:  # the readers advise keys of `data`, which do not apply here
+        problem, *advice = re.split(r"(?<=\.) (?=[A-Z])", str(error))
+        kept = [each for each in advice if "data." not in each]
+        kept += ["Save the file as UTF-8."] * ("data.encoding" in str(error))
+        raise UsageError(" ".join([problem, *kept])) from None
     for note in report.notes():
         say(note)
     if not prompts:
@@ -38,12 +45,14 @@ def _read(file: Path, report: Report) -> list[str | list[Message]]:
         case "json":
             return [_prompt_of(*each) for each in json_records(file, _ENCODING, report, "prompt")]
         case "csv":
-            rows = csv_records(file, TextConfig(text_field="prompt"), report)
+            if not has_fields(file, keys := TextConfig(text_field="prompt")):
+                raise UsageError(f"{file} has no column named prompt. Name it in the first row.")
+            rows = csv_records(file, keys, report)
             return [_prompt_of(where, row) for where, row in rows if row.get("prompt") is not None]
         case "text":
             lines = "".join(text_blocks(file, _ENCODING, report)).split("\n")
             return [line for line in lines if line.strip()]
-    raise UsageError(f"--prompts reads text, JSON and CSV, and {file} is none of those.")
+    raise UsageError(f"Cannot read prompts from {file}. Give text, JSON or CSV.")
 
 
 def _prompt_of(where: str, record: dict[str, Any]) -> str | list[Message]:
@@ -55,5 +64,5 @@ def _prompt_of(where: str, record: dict[str, Any]) -> str | list[Message]:
     while messages and messages[-1]["role"] == "assistant":  # as in a file that was trained on
         messages.pop()
     if not fields or not messages:
-        raise UsageError(f"{where} needs a 'prompt' of text, or 'messages' to answer.")
+        raise UsageError(f"{where} has nothing to answer. Give it a 'prompt' or 'messages'.")
     return messages

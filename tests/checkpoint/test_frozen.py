@@ -11,6 +11,7 @@ import dragon_exp
 from dragon_exp.checkpoint import frozen
 from tests.support import assert_identical
 
+SLOW = pytest.mark.slow
 KEYS = ["freeze=layers", "checkpoint.every=2", "checkpoint.keep_last=9", "trainer.max_steps=6"]
 
 
@@ -30,7 +31,12 @@ def copies(run):
 
 
 @pytest.mark.parametrize(
-    "more", [[], ["checkpoint.format=sharded", "checkpoint.async_write=true"], ["callbacks=swa"]]
+    "more",
+    [
+        [],
+        pytest.param(["checkpoint.format=sharded", "checkpoint.async_write=true"], marks=SLOW),
+        pytest.param(["callbacks=swa"], marks=SLOW),
+    ],
 )
 def test_each_checkpoint_opens_alone_and_has_what_one_file_would(lab, monkeypatch, more):
     plain = lab.train(*KEYS, *more, name="plain")

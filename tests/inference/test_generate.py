@@ -127,9 +127,10 @@ def test_a_file_of_texts_and_conversations(run, command, tmp_path, capsys):
             [[{"role": "user", "content": "a"}]],
         ),
         ("a.txt", " \n\n", "holds no prompt"),
-        ("a.jsonl", '{"prompt": "a"}\n{"question": "b"}', "line 2 needs a 'prompt'"),
-        ("a.csv", "question\na", "first row must name"),
-        ("a.parquet", "", "reads text, JSON and CSV"),
+        ("a.jsonl", '{"prompt": "a"}\n{"question": "b"}', "line 2 has nothing to answer"),
+        ("a.csv", "question\na", "no column named prompt"),
+        ("a.parquet", "", "Give text, JSON or CSV"),
+        ("a.txt", "a\0b\0c\0d\0e\0", r"^(?!.*data\.encoding).* is "),
     ],
 )
 def test_files_of_prompts_as_people_save_them(tmp_path, name, content, expected):
@@ -184,6 +185,14 @@ def test_a_chat_reads_each_token_once_and_answers_as_if_it_read_all(kind, device
     chat.messages[1]["content"] = "edited"
     assert chat.say("three") == trained.generate(chat.messages[:-1], 6, window=999)
     assert len(chat.messages) == 7
+
+
+def test_an_empty_prompt_needs_something_to_start_from():
+    trained = untrained("state")
+    assert trained.generate("", 5) == trained.generate("\n\n", 5)
+    trained.config.data.separator = ""
+    with pytest.raises(dragon_exp.UsageError, match="The prompt has no tokens"):
+        trained.generate("")
 
 
 class Pieces(ByteTokenizer):

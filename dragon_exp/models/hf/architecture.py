@@ -37,6 +37,7 @@ def build_config(keys: HfConfig, vocab_size: int | None) -> Any:
     config.name_or_path = keys.pretrained or ""
     _require_causal(config)
     text = config.get_text_config()
+    _check_heads(text)
     if vocab_size is not None:
         is_own_size = keys.pretrained or "vocab_size" in options
         text.vocab_size = max(text.vocab_size, vocab_size) if is_own_size else vocab_size
@@ -85,6 +86,16 @@ def _require_causal(config: Any) -> None:
         raise UsageError(
             f"A model of type {config.model_type} lets a token read later tokens too. "
             "Choose a causal language model."
+        )
+
+
+def _check_heads(config: Any) -> None:
+    """transformers would build the model, and fail only in its first forward pass."""
+    heads, shared = (vars(config).get(f"num_{kind}_heads") for kind in ("attention", "key_value"))
+    if isinstance(heads, int) and isinstance(shared, int) and shared and heads % shared:
+        raise UsageError(
+            f"num_attention_heads ({heads}) must be a multiple of num_key_value_heads ({shared}). "
+            "Set both in model.options."
         )
 
 

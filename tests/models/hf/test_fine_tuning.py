@@ -46,6 +46,8 @@ def test_a_run_resumes_and_opens_after_its_pretrained_model_is_gone(lab, llama, 
     copy = shutil.copytree(llama, lab.folder / "copy")
     train(lab, *fine_tuning(copy), "trainer.stop_at=2")
     shutil.rmtree(copy)
+    with pytest.raises(dragon_exp.UsageError, match=r"model.options.head_dim: null -> 'null'"):
+        train(lab, *fine_tuning(copy), "model.options.head_dim=null")
     run = train(lab, *fine_tuning(copy))
     assert_identical(run, whole)
     file = command("export", run.path, "--out", lab.folder / "one.safetensors")["path"]
@@ -55,13 +57,14 @@ def test_a_run_resumes_and_opens_after_its_pretrained_model_is_gone(lab, llama, 
     assert train(lab, f"run.init_from={file}", name="next").series("val/loss")[0] == loss
 
 
+@SLOW
 @pytest.mark.parametrize(
     "layout",
     [
         "parallel=fsdp memory.recompute_every=1 data.micro_batch_size=2",
-        pytest.param("parallel=ddp memory.recompute_every=1", marks=SLOW),
-        pytest.param("parallel=hsdp parallel.devices=4 parallel.shard_size=2", marks=SLOW),
-        pytest.param("trainer.capture=true", marks=SLOW),
+        "parallel=ddp memory.recompute_every=1",
+        "parallel=hsdp parallel.devices=4 parallel.shard_size=2",
+        "trainer.capture=true",
     ],
 )
 def test_layouts_give_the_same_result_with_tied_weights_and_freezing(lab, llama, layout):
@@ -92,14 +95,19 @@ def test_fsdp_gathers_a_layer_at_a_time_and_ranks_start_without_weights(lab, lla
     assert _separate_layers(model) == list(model.model.layers)
 
 
+@SLOW
 def test_plan_traces_the_step_and_sees_what_recomputation_saves(lab, llama, command):
-    folder = shutil.copytree(llama, lab.folder / "copy")
-    (folder / "model.safetensors").unlink()  # a plan reads no weights
-    keys = overrides(lab, *fine_tuning(folder), "model.options.num_hidden_layers=4")
+    keys = overrides(lab, *fine_tuning(llama), "model.options.num_hidden_layers=4")
     plain, lean = (command("plan", *keys, f"memory.recompute_every={n}") for n in (0, 1))
-    assert plain["traced"] and plain["flops_per_token"] > 0
     assert plain["parameters"] == 320 * 16 + 16 + 4 * (4 * 16 * 16 + 3 * 16 * 24 + 2 * 16)
     assert lean["peak_bytes"] < 0.8 * plain["peak_bytes"]
+
+
+def test_plan_needs_no_weights(lab, gpt2, command):
+    folder = shutil.copytree(gpt2, lab.folder / "copy")
+    (folder / "model.safetensors").unlink()
+    report = command("plan", *overrides(lab, *fine_tuning(folder), "model.options.n_layer=1"))
+    assert report["traced"] and report["flops_per_token"] > 0
 
 
 @pytest.mark.parametrize("size", ["tiny", "25m"])
@@ -118,6 +126,7 @@ def test_a_model_from_scratch_follows_its_seed_and_the_presets_of_groups(lab):
     assert not before["lm_head.weight"].equal(other["lm_head.weight"])
 
 
+@SLOW
 def test_dropout_is_off_unless_an_option_sets_it(lab, gpt2):
     plain = train(lab, *fine_tuning(gpt2))
     keys = [*fine_tuning(gpt2), "model.options.resid_pdrop=0.3"]
@@ -135,6 +144,7 @@ def test_tokens_that_a_template_adds_start_from_the_mean(lab, gpt2):
     torch.testing.assert_close(grown, torch.cat([old, old.mean(0).expand(3, -1)]))
 
 
+@SLOW
 def test_pretrained_buffers_are_loaded(lab, llama):
     from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -199,6 +209,7 @@ def test_isolated_documents_get_the_logits_that_they_would_alone(kind):
     torch.testing.assert_close(together, torch.cat([alone, model(tokens[1:])]))
 
 
+@SLOW
 def test_a_run_isolates_documents_with_recomputation_too(lab, llama):
     keys = [*fine_tuning(llama), "data.isolate_documents=true"]
     run = train(lab, *keys, "memory.recompute_every=1", "data.micro_batch_size=4")
@@ -215,8 +226,10 @@ def test_generation_keeps_to_the_models_tokens_and_positions(lab, gpt2):
     expected = trained.tokenizer.decode(theirs[0].tolist()).removesuffix("<|stop|>")
     assert "the" + trained.generate("the", 20, temperature=0) == expected
     assert trained.generate("", 5, seed=2) == trained.generate("<|start|>", 5, seed=2)
-    whole = trained.generate("the", 1000, temperature=100, ignore_eos=True)  # far past 32 tokens
-    assert trained.generate("the", 1000, temperature=100) == whole[: whole.index("<|stop|>")]
+    head = trained.model.lm_head
+    head.register_forward_hook(lambda *call: call[2] + 3 * (torch.arange(320) % 300 == 1))
+    whole = trained.generate("the", 70, ignore_eos=True)  # it favours the end, and one unused token
+    assert trained.generate("the", 70) == whole[: whole.index("<|stop|>")]
     with pytest.raises(dragon_exp.UsageError, match="positions for only 32"):
         trained.generate("the", window=33)
 
@@ -240,6 +253,10 @@ def _drop_a_tensor(folder):
         ("model.pretrained=./absent", "no such folder"),
         ("model.pretrained=null model.architecture=lama", "Did you mean llama"),
         ("model.pretrained=null model.architecture=bert", "read later tokens too"),
+        (
+            "model.pretrained=null model.architecture=mistral model.options.num_attention_heads=4",
+            "multiple of num_key_value_heads (8)",
+        ),
         ("model.options.n_layers=1", "Did you mean n_layer?"),
         ("model.options.n_layer=3", "its files lack transformer.h.2"),
         ("model.options.n_positions=64", "wpe.weight is [32, 16] in its files"),

@@ -15,7 +15,10 @@ from tests.models.hf.support import (
 from tests.support import assert_identical, assert_same_result
 
 
-@pytest.mark.parametrize(("kind", "targets"), [("llama", ["q_proj", "up_proj"]), ("gpt2", [])])
+@pytest.mark.parametrize(
+    ("kind", "targets"),
+    [("llama", ["q_proj", "up_proj"]), pytest.param("gpt2", [], marks=pytest.mark.slow)],
+)
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 def test_lora_equals_a_plain_loop_over_pefts_model(lab, kind, targets, request):
     import peft
@@ -47,6 +50,7 @@ def test_a_run_adds_keeps_or_merges_the_adapters_of_its_source(lab, llama):
         assert sum("lora_A" in name for name in run.tensors()) == adapters
 
 
+@pytest.mark.slow
 def test_only_adapters_and_the_named_modules_train(lab, llama, capsys):
     keys = [*fine_tuning(llama), "model.lora.rank=2", f"data.chat_template=<|new|>{TEMPLATE}"]
     run = train(lab, *keys, "model.lora.also_train=[embed,lm_head,norm]")
@@ -81,6 +85,7 @@ def test_lora_on_conversations_under_fsdp_with_sharded_checkpoints(lab, llama):
     turns = [{"role": "user", "content": "the dragon"}, {"role": "assistant", "content": "fires"}]
     chats.write_text(f"{json.dumps({'messages': turns})}\n" * 40)
     keys = [*fine_tuning(llama), "model.lora.rank=2", f"data.path={chats}", "checkpoint.every=2"]
+    keys += ["model.lora.also_train=embed", "groups.embed.freeze_until=1"]  # it is tied to the head
     sharded = ["parallel=fsdp", "checkpoint.format=sharded", "memory.recompute_every=1"]
     first = train(lab, *keys, *sharded, "trainer.stop_at=3")
     files = [path.stat() for path in first.path.glob("checkpoints/step-*/frozen-*")]
