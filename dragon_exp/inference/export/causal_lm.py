@@ -3,6 +3,7 @@
 This code runs in the exported model file, where it needs only torch and transformers.
 """
 
+from contextlib import nullcontext
 from itertools import pairwise
 from typing import Any
 
@@ -15,6 +16,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from dragon_exp.models.contracts import State
 
 PREFILL = 1024  # tokens that the state reads at once
+_NARROW = (torch.bfloat16, torch.float16)
 
 
 def always_as_written(*_: Any) -> str:
@@ -53,6 +55,7 @@ class CausalLM(PreTrainedModel, GenerationMixin):
     config_class = CausalLMConfig
     base_model_prefix = "model"
     _is_stateful = True  # a state cannot step back, which assisted generation needs
+    _keep_in_fp32_modules_strict = ("mixer", "decay_logit")  # a decay near 1 needs the digits
     build: Any  # makes the model from `config.options`
 
     def __init__(self, config: Any) -> None:
@@ -69,6 +72,9 @@ class CausalLM(PreTrainedModel, GenerationMixin):
             if module is self.model.get_submodule(name.rpartition(".")[0]):
                 self.model.get_buffer(name).copy_(value)
 
+    def get_input_embeddings(self) -> nn.Module:
+        return next(each for each in self.modules() if isinstance(each, nn.Embedding))
+
     def forward(
         self,
         input_ids: Tensor,
@@ -83,12 +89,17 @@ class CausalLM(PreTrainedModel, GenerationMixin):
         cache = cache or past_key_values
         seen = cache.get_seq_length() if cache else 0
         if cache is None and use_cache and self.config.has_state:
-            cache = StateCache(self.model.initial_state(len(input_ids)))
+            state = self.model.initial_state(len(input_ids))
+            layers = (x.float() if x.dtype in _NARROW else x for x in state.layers)
+            cache = StateCache(state._replace(layers=tuple(layers)))
         starts = _starts(attention_mask, input_ids, seen)
-        if cache is None:
-            logits = self._read_whole(input_ids, starts)
-        else:
-            logits = self._read_on(input_ids, starts, cache)
+        dtype = min((p.dtype for p in self.parameters()), key=lambda dtype: dtype.itemsize)
+        # With narrow weights it computes as in training, where sums over the past are in fp32.
+        with torch.autocast(input_ids.device.type, dtype) if dtype in _NARROW else nullcontext():
+            if cache is None:
+                logits = self._read_whole(input_ids, starts)
+            else:
+                logits = self._read_on(input_ids, starts, cache)
         loss = None
         if labels is not None:
             loss = F.cross_entropy(logits[:, :-1].flatten(0, 1).float(), labels[:, 1:].flatten())

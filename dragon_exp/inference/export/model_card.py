@@ -39,7 +39,7 @@ def model_card(stored: StoredModel, parameters: int, has_code: bool, stops: Sequ
     parts = [
         f"---\n{yaml.safe_dump(about, sort_keys=False)}---",
         f"# {kind[0].upper()}{kind[1:]} with {parameters:,} parameters",
-        f"It was trained for {stored.step:,} steps with dragon_exp.",
+        f"These are the weights of a dragon_exp run at step {stored.step:,}.",
         "## Use",
         usage,
         *["`trust_remote_code=True` runs the Python code in this folder."] * has_code,

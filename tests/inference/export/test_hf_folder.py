@@ -11,8 +11,11 @@ from sentencepiece import SentencePieceTrainer
 from transformers import AutoModelForCausalLM, AutoTokenizer, dynamic_module_utils, pipeline
 
 import dragon_exp
+from dragon_exp.config.custom import CustomData
 from dragon_exp.data.reading.tokenizers import SentencePieceTokenizer
+from dragon_exp.inference.export import export as write_export
 from dragon_exp.inference.export.hf_tokenizer import write_tokenizer
+from dragon_exp.runs.stored import find_stored
 from tests.data.reading.samples import LINES, sentencepiece_model
 from tests.inference.export.support import LIVELY, PROMPT, export, exported, refusal, run_of
 from tests.models.hf import support as hf
@@ -85,6 +88,20 @@ def test_each_row_of_a_padded_batch_gives_what_it_would_alone(export_lab, case):
     inputs = tokenizer(PROMPTS, return_tensors="pt", padding=True, padding_side="right")
     with pytest.raises(ValueError, match="padding_side to left"):
         model.generate(**inputs, **options)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    "case",
+    ["options", *(pytest.param(x, marks=pytest.mark.slow) for x in ("learned", "mamba2", "gpt"))],
+)
+def test_it_loads_in_a_narrow_dtype_and_keeps_its_state_wide(export_lab, case, dtype):
+    folder, tokens = exported(export_lab, case, "hf"), torch.tensor([list(PROMPT.encode())])
+    model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True, dtype=dtype)
+    output, expected = model(tokens, use_cache=True), dragon_exp.load(folder).model(tokens)
+    assert model.get_input_embeddings().weight.dtype == dtype
+    assert (output.logits - expected).norm() < 0.05 * expected.norm()
+    assert case == "gpt" or {x.dtype for x in output.cache.state.layers} == {torch.float32}
 
 
 def test_a_pipeline_writes_the_same_text(export_lab, folder):
@@ -204,6 +221,23 @@ def test_force_replaces_only_the_files_of_an_export(export_lab, folder, tmp_path
     assert found == expected | {"LICENSE"} and (tmp_path / "mine").exists()
     assert len({file.stat().st_mode for file in out.iterdir()}) == 1
     assert type(dragon_exp.load(out).model) is dragon_exp.GPT
+
+
+def test_a_model_that_reads_no_text_is_refused(folder, tmp_path):
+    stored = find_stored(folder)
+    stored.config.data = CustomData()
+    for kind in ("hf", "onnx"):
+        with pytest.raises(dragon_exp.UsageError, match="needs a model of text"):
+            write_export(stored, tmp_path / "out", kind, overwrite=False)
+
+
+@pytest.mark.slow
+def test_a_module_of_ones_own_exports(lab, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples" / "language_model")
+    run = hf.train(lab, "model=custom", "model._target_=gated_conv.GatedConv", "+model.width=8")
+    model, _ = load(export(run.path, lab.folder / "out", "hf", "--trust-code"))
+    tokens, trained = torch.tensor([list(b"dragon")]), dragon_exp.load(run.path, trust_code=True)
+    torch.testing.assert_close(model(tokens).logits, trained.model(tokens))
 
 
 def test_a_damaged_folder_is_named(folder, tmp_path, capsys):
