@@ -14,7 +14,7 @@ PROGRAM = "python -m dragon_exp"
 COMMANDS = {
     "prepare": "Tokenize and cache the data, ahead of a cluster job.",
     "plan": "Show sizes, memory, layout and schedule, without training.",
-    "eval": "Measure a trained model's loss.",
+    "eval": "Measure a trained model's loss, or its scores on benchmarks.",
     "generate": "Continue a prompt with a trained model.",
     "export": "Write a trained model as one file, or for transformers or ONNX.",
     "list": "List runs, newest first.",

@@ -17,7 +17,7 @@ Point = tuple[float, float]  # a size, and its loss
 
 def fit_laws(comparison: Comparison) -> list[Entry]:
     """Two entries for each family. One that has too few sizes has a `problem`, and no law."""
-    laws = []
+    laws: list[Entry] = []
     for family, groups in _families(comparison).items():
         is_counted = all(group["non_embedding_parameters"] for group in groups)
         for axis in ("non_embedding_parameters" if is_counted else "parameters", "flops"):

@@ -14,6 +14,7 @@ MODULES = [
     "dragon_exp.models.config",
     "dragon_exp.models.hf.config",
     "dragon_exp.data.config",
+    "dragon_exp.data.recall.config",
     "dragon_exp.optim.config",
     "dragon_exp.parallel.config",
     "dragon_exp.training.callbacks.config",

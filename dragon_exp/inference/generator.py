@@ -110,10 +110,10 @@ class TextGenerator:
             if not isinstance(each, str):
                 prompts.append(Prompt(tokens, [*self.stops, *self.end_of_turn()]))
             else:
-                prompts.append(Prompt(tokens or self._start(), self.stops, bool(tokens)))
+                prompts.append(Prompt(tokens or self.start_tokens(), self.stops, bool(tokens)))
         return prompts
 
-    def _start(self) -> list[int]:
+    def start_tokens(self) -> list[int]:
         """What comes before a text, and so stands in for an empty prompt."""
         own = self._markers([self.conventions.start_token])
         if own and not _MARKER.search(self.separator):

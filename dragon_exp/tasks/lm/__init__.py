@@ -1,1 +1,1 @@
-"""`task=lm`: next-token prediction, text generation, and the samples and neurons callbacks."""
+"""`task=lm`: next-token prediction, generating and scoring text, and the callbacks that do so."""

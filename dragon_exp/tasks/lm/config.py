@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from dragon_exp.config.fields import execution
+from dragon_exp.config.paths import absolute
 from dragon_exp.config.schema import CallbackConfig, Config, TaskConfig
 from dragon_exp.errors import UsageError
 
@@ -72,4 +73,27 @@ class NeuronsConfig(CallbackConfig):
             )
 
 
-CHOICES = [LmConfig, SamplesConfig, NeuronsConfig]
+@dataclass
+class ChoicesConfig(CallbackConfig):
+    name: str = "choices"
+    path: str | None = execution(None, "A file of [questions](evaluate.md#multiple-choice).")
+    window: int | None = execution(None, "As `eval --window`.", least=1)
+    batch_size: int = execution(16, "Choices scored at once.", least=1)
+
+    implementation = "dragon_exp.tasks.lm.choices.Choices"
+
+    def check(self, config: Config) -> None:
+        key = self.key_in(config)
+        if not self.path:
+            raise UsageError(f"{key} needs a file of questions. Set {key}.path.")
+        if not config.data.is_tokenized:
+            raise UsageError(
+                f"{key} scores text, and data={config.data.name} has no tokenizer. Remove the "
+                "callback."
+            )
+
+    def make_paths_absolute(self) -> None:
+        self.path = self.path and absolute(self.path)
+
+
+CHOICES = [LmConfig, SamplesConfig, NeuronsConfig, ChoicesConfig]

@@ -17,6 +17,21 @@ from dragon_exp.tasks.lm.config import SamplesConfig
 from dragon_exp.tasks.lm.generation import Sampling
 from dragon_exp.training.callbacks.averaging import averaged_weights
 from dragon_exp.training.callbacks.base import Order, StepCallback
+from dragon_exp.training.module import Experiment
+
+
+def weights_to_copy(module: Experiment) -> dict[str, Tensor] | None:
+    """Gather the weights on rank 0, unless there is only one process. Every rank must call it."""
+    return None if module.strategy.layout.name == "single" else gather_weights(module.strategy)
+
+
+def whole_model(module: Experiment, weights: dict[str, Tensor] | None) -> nn.Module:
+    """A model that rank 0 can run by itself, from the result of `weights_to_copy`."""
+    if weights is None:
+        return module.model
+    model = construct(module.config.model, cast(TextDataset, module.batches.dataset).vocab_size)
+    model.load_state_dict(weights)
+    return model.to(module.strategy.root_device)
 
 
 class Samples(StepCallback):
@@ -38,7 +53,7 @@ class Samples(StepCallback):
     def _record_sample(self) -> None:
         step, stop = self.module.step, self.module.stop
         self.module.clock.pause()
-        weights = None if self.strategy.layout.name == "single" else gather_weights(self.strategy)
+        weights = weights_to_copy(self.module)
         if not self.strategy.is_global_zero:
             return
         try:
@@ -52,12 +67,8 @@ class Samples(StepCallback):
             log.info(f"Sample at step {step}:\n{self.config.prompt}{text}")
 
     def _sample(self, weights: dict[str, Tensor] | None) -> str:
-        config, model = self.module.config, self.module.model
+        config, model = self.module.config, whole_model(self.module, weights)
         text = cast(TextDataset, self.module.batches.dataset)
-        if weights is not None:
-            model = construct(config.model, text.vocab_size)
-            model.load_state_dict(weights)
-            model.to(self.strategy.root_device)
         writer = Writer(
             model,
             text.tokenizer,

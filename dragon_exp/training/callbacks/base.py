@@ -14,6 +14,7 @@ from dragon_exp.training.module import Experiment
 class Order(IntEnum):
     """When a callback acts at the end of a step. A row is complete before it is written."""
 
+    EVALUATE = -1  # adds validation metrics, which may end the run
     CONTROL = 0  # may end the run
     MEASURE = 1  # adds metrics to the row
     RECORD = 2  # writes the row

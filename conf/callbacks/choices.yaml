@@ -1,0 +1,5 @@
+# Accuracy on multiple-choice questions, at each validation. Set callbacks.choices.path.
+defaults:
+  - default
+
+choices: {}
