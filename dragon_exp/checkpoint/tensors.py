@@ -130,6 +130,8 @@ def read_weights(
     A run that is `resuming` gets the weights that it trained, and not their average.
     """
     path = stored.path
+    if stored.weights is not None:
+        return Weights.of(path, stored.weights)
     if stored.kind == "checkpoint":
         reader = Reader(path)
         part = "training" if resuming and reader.shapes("training") else "model"

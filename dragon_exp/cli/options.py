@@ -17,6 +17,8 @@ COMMANDS = {
     "eval": "Measure a trained model's loss, or its scores on benchmarks.",
     "generate": "Continue a prompt with a trained model.",
     "export": "Write a trained model as one file, or for transformers or ONNX.",
+    "merge": "Average trained models, or join Dragons' heads.",
+    "inspect": "Show a Dragon's sparsity, neurons, synapses and graph.",
     "list": "List runs, newest first.",
     "compare": "Put runs side by side.",
     "bundle": "Train stages in order, each from the weights of an earlier one.",

@@ -1,8 +1,10 @@
 """A stored model, opened in one process."""
 
 import copy
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, overload
 
 import torch
@@ -10,14 +12,17 @@ from torch import nn
 
 from dragon_exp.checkpoint.tensors import read_weights
 from dragon_exp.config.custom import require_trust
+from dragon_exp.config.paths import user_path
 from dragon_exp.config.schema import Config
 from dragon_exp.data.chat.template import Message
 from dragon_exp.data.reading.tokenizers import Tokenizer, stored_tokenizer
 from dragon_exp.errors import UsageError
-from dragon_exp.hardware.devices import this_machine
+from dragon_exp.hardware.devices import host_copy, this_machine
+from dragon_exp.inference.activations import Activations, activations
 from dragon_exp.inference.generator import Chat, Given, TextGenerator, is_one_prompt
 from dragon_exp.inference.limits import BATCH_SIZE, Request
-from dragon_exp.models.build import construct, load_weights
+from dragon_exp.inference.weights_file import new_file, write_weights
+from dragon_exp.models.build import check_weights, construct, load_weights, meta_model
 from dragon_exp.runs.stored import StoredModel
 from dragon_exp.seeds import restoring_generators
 from dragon_exp.tasks.lm.generation import Sampling
@@ -32,6 +37,8 @@ class Trained:
     config: Config
     step: int
     precision: str
+    vocab_size: int | None = None
+    fingerprint: str | None = None  # of the data that it was trained on
 
     @overload
     def generate(
@@ -92,6 +99,30 @@ class Trained:
         data = self.config.data
         return TextGenerator(self.model, self.tokenizer, data, self.precision, request, sampling)
 
+    def activations(self, text: str) -> Activations:
+        """A Dragon's x and g at each token of `text`, as [layers, tokens, neurons]."""
+        return activations(self.model, self.tokenizer, text)
+
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write the model's present weights as an export, which every command opens."""
+        out, state = user_path(Path(path)), self.model.state_dict()
+        with restoring_generators():
+            described = meta_model(self.config.model, self.vocab_size)
+        check_weights(described, {name: x.shape for name, x in state.items()}, "the edited model")
+        stored = StoredModel(
+            out,
+            "export",
+            self.config,
+            self.step,
+            self.vocab_size,
+            self.tokenizer.definition if self.tokenizer else None,
+            self.fingerprint,
+            self.tokenizer.chat_template if self.tokenizer else None,
+            {name: host_copy(x) for name, x in state.items()},
+        )
+        with new_file(out, overwrite, "overwrite=True") as temporary:
+            write_weights(stored, temporary, "safetensors")
+
 
 def open_trained(stored: StoredModel, device: str, trust_code: bool) -> Trained:
     """Load a model. It runs in the run's precision on a GPU with bf16, and otherwise in fp32."""
@@ -108,4 +139,5 @@ def open_trained(stored: StoredModel, device: str, trust_code: bool) -> Trained:
     load_weights(model, read_weights(stored))
     precision = config.trainer.precision if machine.bf16 and target.type == "cuda" else "fp32"
     tokenizer = stored_tokenizer(stored) if config.data.is_tokenized else None
-    return Trained(model.to(target).eval(), tokenizer, config, stored.step, precision)
+    facts = stored.step, precision, stored.vocab_size, stored.fingerprint
+    return Trained(model.to(target).eval(), tokenizer, config, *facts)

@@ -2,7 +2,8 @@
 
 import importlib.util
 import json
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -41,6 +42,8 @@ class StoredModel:
     tokenizer: str | None  # the text of a tokenizer.json, or None for the byte tokenizer
     fingerprint: str | None  # of the data it was trained on
     chat_template: str | None = None
+    # A state dict that was merged or edited. It takes the place of the one at `path`.
+    weights: Mapping[str, Any] | None = field(default=None, compare=False, repr=False)
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "StoredModel":

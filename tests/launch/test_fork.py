@@ -37,7 +37,9 @@ def mixture(lab, *more):
     return (*SAVING, "data.path=null", *paths, "data.sources.a.weight_from={2:3}", *more)
 
 
-@pytest.mark.parametrize("kind", ["muon", "averaged", "streamed", "mixture"])
+@pytest.mark.parametrize(
+    "kind", [pytest.param("muon", marks=pytest.mark.slow), "averaged", "streamed", "mixture"]
+)
 def test_with_nothing_changed_a_fork_has_its_parents_curve(lab, shared_lab, kind):
     keys = {
         "muon": (*SAVING, "optimizer=muon", *FREEZING, "checkpoint.format=sharded"),
@@ -59,7 +61,7 @@ def test_with_nothing_changed_a_fork_has_its_parents_curve(lab, shared_lab, kind
     assert child.read("spec.json")["id"] != parent.read("spec.json")["id"]
 
 
-def test_a_fork_continues_after_its_parent_has_moved_on_or_gone(lab, shared_lab):
+def test_a_fork_continues_after_its_parent_has_moved_on_or_gone(lab):
     changes = ("schedule=cooldown", "schedule.warmup_steps=2", "freeze=embeddings")
     parent = lab.train(*FLAT, "trainer.stop_at=6", name="parent")
     fork(lab, parent.path, *changes, "trainer.stop_at=7")
@@ -114,7 +116,8 @@ def test_a_source_has_its_parents_weights_up_to_the_fork(parent, own, step):
     assert unchanged == parent
 
 
-def test_a_longer_fork_stretches_the_schedule_and_averages_anew(lab, shared_lab):
+@pytest.mark.slow
+def test_a_longer_fork_stretches_the_schedule_and_averages_anew(lab):
     keys = (*FLAT, "callbacks=swa")
     parent = lab.train(*keys, "trainer.max_steps=6", name="parent")
     child = fork(lab, parent.path, "trainer.max_steps=12")
@@ -122,6 +125,7 @@ def test_a_longer_fork_stretches_the_schedule_and_averages_anew(lab, shared_lab)
     assert all(x.equal(whole.tensors()[name]) for name, x in child.tensors().items())
 
 
+@pytest.mark.slow
 def test_a_fork_trains_on_where_its_parent_stopped_early_and_has_its_own_best(lab):
     stopping = ("callbacks=early_stopping", "callbacks.early_stopping.min_delta=9")
     parent = lab.train(*FLAT, *stopping, "callbacks.early_stopping.patience=1", name="parent")
@@ -157,6 +161,7 @@ def test_the_cool_down_sweep_forks_one_trunk(lab, shared_lab):
     assert sorted(map(len, lines(out))) == [14, 16]
 
 
+@pytest.mark.slow
 def test_a_config_file_may_name_the_parent(lab, shared_lab, capsys):
     parent, file = shared_lab.reference(*FLAT), lab.folder / "mine.yaml"
     for defaults in ("", "defaults: [config, _self_]\n"):
@@ -188,6 +193,7 @@ def test_what_a_fork_cannot_keep_is_refused(lab, shared_lab, change, message):
     assert not (lab.folder / "fork").exists()
 
 
+@pytest.mark.slow
 def test_a_fork_needs_a_checkpoint_and_trust_in_its_code(lab, command):
     own = ("optimizer=custom", "optimizer._target_=torch.optim.AdamW", "trainer.max_steps=1")
     parent = lab.train(*SAVING, *own, name="parent")

@@ -8,11 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
-
 from dragon_exp.errors import UsageError
-from dragon_exp.inference.export.weights_file import write_weights
-from dragon_exp.runs.files import replacing, sync, system_reason
+from dragon_exp.inference.weights_file import new_file, write_errors_explained, write_weights
+from dragon_exp.runs.files import sync
 from dragon_exp.runs.stored import HF_HEADER, StoredModel
 
 # What a format imports. The extra that brings it has the format's name.
@@ -25,23 +23,16 @@ def export(
     report: dict[str, Any] = {"path": str(out), "format": kind, "step": stored.step}
     if kind in _NEEDS:
         check_exportable(stored, kind, f"--format {kind}")
-    try:
-        if kind == "hf":
+    if kind == "hf":
+        with write_errors_explained(out):
             return report | {"bytes": _export_folder(stored, out, overwrite, trust_code)}
-        if out.is_dir() or (out.exists() and not overwrite):
-            raise UsageError(f"{out} exists. Name a new file, or replace a file with --force.")
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(out) as temporary:
-            if kind == "onnx":
-                from dragon_exp.inference.export.onnx_file import onnx_content
+    with new_file(out, overwrite) as temporary:
+        if kind == "onnx":
+            from dragon_exp.inference.export.onnx_file import onnx_content
 
-                temporary.write_bytes(onnx_content(stored, trust_code))
-            else:
-                report |= write_weights(stored, temporary, kind)
-    except (OSError, SafetensorError) as error:
-        raise UsageError(
-            f"Cannot write {out}: {system_reason(error)}. Make room, or name another file."
-        ) from None
+            temporary.write_bytes(onnx_content(stored, trust_code))
+        else:
+            report |= write_weights(stored, temporary, kind)
     return report | {"bytes": out.stat().st_size}
 
 

@@ -1,0 +1,1 @@
+"""Look inside a trained Dragon: its neurons, its synapses and its graph."""
