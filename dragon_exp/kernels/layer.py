@@ -67,11 +67,16 @@ def wide(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
+def product_dtype(matrix: Tensor) -> torch.dtype:
+    """The dtype of a product with this matrix: autocast's, or its own."""
+    device = matrix.device.type
+    casts = matrix.dtype != torch.float64 and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if casts else matrix.dtype
+
+
 def round_matrices(encoder: Tensor, encoder_v: Tensor, decoder: Tensor) -> Matrices:
-    """Detached copies of the matrices in the dtype of the products: autocast's, or their own."""
-    dtype, device = encoder.dtype, encoder.device.type
-    if dtype != torch.float64 and torch.is_autocast_enabled(device):
-        dtype = torch.get_autocast_dtype(device)
+    """Detached copies of the matrices in the dtype of the products."""
+    dtype = product_dtype(encoder)
     return encoder.detach().to(dtype), encoder_v.detach().to(dtype), decoder.detach().to(dtype)
 
 

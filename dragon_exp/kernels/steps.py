@@ -98,6 +98,12 @@ class Steps(Protocol):
     ) -> Tensor:
         """The layer for one token a row, v [B, D]. It writes `after`, which may be `before`."""
 
+    def cross_entropy_(self, logits: Tensor, targets: Tensor, vocab: int, gradient: bool) -> Tensor:
+        """Each row's loss, in fp32 or wider. With `gradient`, the logits become their gradient.
+
+        Columns past `vocab` are padding, and their gradient is 0.
+        """
+
     # The rest are for low-bit activations. Peaks and steps are [..., 1], in fp32 or wider.
 
     def prune(self, fired: Tensor, factor: Tensor | None, rows: Tensor, columns: Tensor) -> None:

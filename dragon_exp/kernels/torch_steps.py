@@ -174,6 +174,16 @@ def token(
     return g.transpose(0, 1).flatten(1) @ operands.decoder
 
 
+def cross_entropy_(logits: Tensor, targets: Tensor, vocab: int, gradient: bool) -> Tensor:
+    real, chosen = logits[:, :vocab], targets[:, None]
+    logs = real.log_softmax(1, dtype=wide(logits.dtype))
+    losses = -logs.gather(1, chosen)[:, 0]
+    if gradient:
+        torch.exp(logs, out=real)
+        real.scatter_(1, chosen, torch.expm1(-losses).to(real.dtype)[:, None])
+    return losses
+
+
 def prune(fired: Tensor, factor: Tensor | None, rows: Tensor, columns: Tensor) -> None:
     for head, part in enumerate(fired):  # keeps the fp32 scratch small
         floor = rows[head] * columns[head]

@@ -1,12 +1,12 @@
 """What the built-in language models share."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 import torch
 from torch import Tensor, nn
 
-from dragon_exp.models.contracts import Stage
+from dragon_exp.models.contracts import Head, Headed, Stage, Summed
 
 INIT_STD = 0.02
 
@@ -35,6 +35,8 @@ def grown(tensor: Tensor, shape: Sequence[int]) -> Tensor:
 class StagedModel(nn.Module):
     """A chain of stages with counter-based dropout."""
 
+    write: Callable[..., Tensor]  # the logits, from the last layer's stream
+
     def __init__(self, dropout: float, init_std: float = INIT_STD) -> None:
         super().__init__()
         self.dropout, self.init_std = dropout, init_std
@@ -42,13 +44,14 @@ class StagedModel(nn.Module):
         self.is_stock = True  # whether all of its code is the built-in model's
         self.draws = False  # whether it may draw from torch's generator, as `nn.Dropout` does
         self.withdrawn: dict[type, str] = {}  # protocols that other code has broken, and how
+        self._needs_logits: str | None = None  # why its head cannot be fused with a loss
         self._sums: dict[str, Tensor | None] | None = None
 
     def stages(self) -> Sequence[Stage]:
         raise NotImplementedError
 
     def lacks(self, protocol: type) -> str | None:
-        return self.withdrawn.get(protocol)
+        return self._needs_logits if protocol is Headed else self.withdrawn.get(protocol)
 
     def mark_stock(self, stock: type[nn.Module], drawn: Sequence[str]) -> None:
         """Call this last in the constructor of the built-in class `stock`.
@@ -57,6 +60,9 @@ class StagedModel(nn.Module):
         constructor's values, and so do those that a subclass's constructor goes on to change.
         """
         self.is_stock, self.draws = type(self) is stock, type(self) is not stock
+        for name in ("forward", "stages", "advance", "write"):
+            if getattr(type(self), name, None) is not getattr(stock, name, None):
+                self._needs_logits = f"{type(self).__name__} has its own {name}"
         may_change = type(self).__init__ is not stock.__init__
         # On the meta device these sums tell `start_model` to build the model with real values.
         self._sums = {name: self._sum_of(name) if may_change else None for name in drawn}
@@ -89,9 +95,28 @@ class StagedModel(nn.Module):
             )
         return self.row_keys
 
-    def forward(self, tokens: Tensor, starts: Tensor | None = None) -> Tensor:
+    def head_modules(self) -> Sequence[nn.Module]:
+        return [self]
+
+    def write_with(self, head: Head, stream: Tensor) -> object:
+        """`write`, with `head` in place of its product."""
+        return self.write(stream, head)
+
+    def logits_or_loss(self, stream: Tensor, head: Head | None) -> Tensor:
+        if head is not None:
+            # An edited `write` may do more to the logits. Then it needs them whole.
+            with suppress(TypeError, AttributeError):
+                if isinstance(found := self.write_with(head, stream), Summed):
+                    return found.loss
+            self._needs_logits = "its write does more than one product"
+        return self.write(stream)
+
+    def forward(
+        self, tokens: Tensor, starts: Tensor | None = None, head: Head | None = None
+    ) -> Tensor:
         """Logits [B, T, vocab] for tokens [B, T]. Bool `starts` [B, T] marks new documents."""
         x, keys = tokens, self.dropout_keys(tokens)
-        for stage in self.stages(**{} if starts is None else {"starts": starts}):
+        given = {"starts": starts, "head": head}
+        for stage in self.stages(**{name: x for name, x in given.items() if x is not None}):
             x = stage.run(x, keys)
         return x

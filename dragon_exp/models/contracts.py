@@ -176,6 +176,27 @@ class Isolating(Protocol):
     def forward(self, tokens: Tensor, starts: Tensor | None = None) -> Tensor: ...
 
 
+class Summed(NamedTuple):
+    """A loss in place of logits. It is no tensor, so code that edits the logits fails on it."""
+
+    loss: Tensor
+
+
+Head = Callable[[Tensor, Tensor], Summed]  # in place of stream [B, T, D] · matrix [D, vocab]
+
+
+@runtime_checkable
+class Headed(Protocol):
+    """Logits that are one product, which a task may compute together with its loss.
+
+    `forward`, and `stages` and `advance` if the model has them, take a `Head` as `head`. In place
+    of the logits they then give its loss, a scalar, or else the logits after all.
+    """
+
+    def head_modules(self) -> Sequence[nn.Module]:
+        """The modules whose output is the logits, the model among them."""
+
+
 class SplitAxes(NamedTuple):
     """Where a parameter's heads and neurons are, once it is viewed in `shape`."""
 

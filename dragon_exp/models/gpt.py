@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from dragon_exp.kernels.dropout import drop
 from dragon_exp.kernels.layer import norm, rope, rotation_table
 from dragon_exp.models.base import StagedModel
-from dragon_exp.models.contracts import Stage
+from dragon_exp.models.contracts import Head, Stage
+from dragon_exp.models.head import LinearHead
 
 ROTARY_BASE = 10000.0
 
@@ -69,7 +70,7 @@ class GPT(StagedModel):
             Block(index, n_embd, n_head, n_neurons or 4 * n_embd, dropout)
             for index in range(n_layer)
         )
-        self.lm_head = nn.Linear(n_embd, vocab_size, bias=False)
+        self.lm_head = LinearHead(n_embd, vocab_size, bias=False)
         self.mark_stock(GPT, [name for name, _ in self.named_parameters()])
 
     def read(self, tokens: Tensor) -> Tensor:
@@ -80,7 +81,14 @@ class GPT(StagedModel):
         """Logits [B, T, vocab] from the last block's stream."""
         return self.lm_head(norm(x))
 
-    def stages(self, starts: Tensor | None = None) -> Sequence[Stage]:
+    def head_modules(self) -> Sequence[nn.Module]:
+        return [self, self.lm_head]
+
+    def write_with(self, head: Head, stream: Tensor) -> object:
+        with self.lm_head.computed_by(head):
+            return self.write(stream)
+
+    def stages(self, starts: Tensor | None = None, head: Head | None = None) -> Sequence[Stage]:
         # A subclass may use a parameter of its own at either end, or tie the two.
         ends = [name for name, _ in self.named_parameters() if not name.startswith("blocks.")]
         first, last = (["embed.weight"], ["lm_head.weight"]) if self.is_stock else (ends, ends)
@@ -93,7 +101,7 @@ class GPT(StagedModel):
                 )
                 for index, block in enumerate(self.blocks)
             ),
-            Stage(lambda x, _: self.write(x), last),
+            Stage(lambda x, _: self.logits_or_loss(x, head), last),
         ]
 
     def initial_value(self, name: str, generator: torch.Generator) -> Tensor:

@@ -37,6 +37,14 @@ class PipelineTask(Task, Protocol):
         """The loss of the model's output."""
 
 
+@runtime_checkable
+class PassesOptions(Protocol):
+    """A built-in `PipelineTask` that gives the model more than its input."""
+
+    def model_options(self, model: nn.Module, batch: Any) -> dict[str, Any]:
+        """Arguments, by name, of the model's `forward` and `stages`."""
+
+
 class Host(Protocol):
     """What a task may ask of the layout between steps. Every rank must make the same calls."""
 

@@ -11,7 +11,7 @@ from dragon_exp.config.schema import Config
 from dragon_exp.data.contracts import Dataset, starts_of
 from dragon_exp.hardware.devices import autocast
 from dragon_exp.models.contracts import Keyed, Tunable
-from dragon_exp.step.contracts import Loss, Number, PipelineTask, Task
+from dragon_exp.step.contracts import Loss, Number, PassesOptions, PipelineTask, Task
 from dragon_exp.step.gradients import OWN_COUNT, MicroBatch, Sums
 from dragon_exp.step.recompute import run_stages
 
@@ -68,9 +68,12 @@ class Objective(nn.Module):
         """Run one span of a pipeline. For the first span, `x` is None."""
         inputs = cast(PipelineTask, self.task).inputs(batch.data)
         self._set_keys(batch.keys)
+        options = starts_of(batch.data)
+        if isinstance(self.task, PassesOptions):
+            options = self.task.model_options(self.model, batch.data)
         with autocast(self.device, self.precision):
             x = inputs if x is None else x
-            return self._run_stages(self.model, span, x, inputs, every, **starts_of(batch.data))
+            return self._run_stages(self.model, span, x, inputs, every, **options)
 
     def score(self, outputs: Tensor, batch: MicroBatch) -> Sums:
         with autocast(self.device, self.precision):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,14 +12,14 @@ from dragon_exp.models.contracts import Keyed, Layered, Stage, Staged
 
 
 def run_stages(
-    model: nn.Module, span: range, x: Tensor, inputs: Tensor, every: int, **starts: Tensor
+    model: nn.Module, span: range, x: Tensor, inputs: Tensor, every: int, **options: Any
 ) -> Tensor:
     """Run x through the stages in `span`. `inputs` is the input of the model's first stage.
 
     If `every` is not 0, only one input in `every` layers is saved, and the rest are recomputed.
     """
     assert isinstance(model, Staged)
-    stages = model.stages(**starts)
+    stages = model.stages(**options)
     keys = model.dropout_keys(inputs) if isinstance(model, Keyed) else None
     if not every or not torch.is_grad_enabled():
         return _chain(stages[span.start : span.stop], x, keys)
@@ -40,7 +41,7 @@ def recompute(model: nn.Module, every: int) -> None:
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
         return
     span = range(len(model.stages()))
-    model.forward = lambda x, **starts: run_stages(model, span, x, x, every, **starts)
+    model.forward = lambda x, **options: run_stages(model, span, x, x, every, **options)
     if hasattr(model, "recompute_every"):  # for `advance`, which has no stages
         model.recompute_every = every  # type: ignore[assignment]
 

@@ -54,6 +54,8 @@ def launch_every_kernel():
             chunks.neurons(*token_loop.arguments(case, leaves, True), fused=True)
     v = torch.zeros(16, 256)
     steps.residual_backward(steps.residual(v, v), v, v)
+    logits = torch.zeros(2, 50304, dtype=torch.bfloat16)
+    steps.cross_entropy_(logits, torch.arange(2), 50257, True)
 
 
 def compile_instead(compiled, name, grid, like, *args, **options):

@@ -11,6 +11,7 @@ import warnings
 from unittest.mock import patch
 
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 from triton.runtime import interpreter
@@ -79,6 +80,18 @@ def check_residual():
     assert_within(1e-5, results(residual.residual, torch.float32), expected)
 
 
+def check_cross_entropy(vocab, padded):
+    torch.manual_seed(0)
+    logits, targets = 5 * torch.randn(3, padded) - 50, torch.tensor([0, vocab - 1, vocab // 2])
+    leaf = logits.double().requires_grad_()
+    losses = F.cross_entropy(leaf[:, :vocab], targets, reduction="none")
+    expected = {"losses": losses, "gradient": torch.autograd.grad(losses.sum(), leaf)[0]}
+    found = steps.cross_entropy_(logits, targets, vocab, False)
+    assert logits.equal(leaf.float())
+    assert found.equal(steps.cross_entropy_(logits, targets, vocab, True))
+    assert_within(1e-5, {"losses": found, "gradient": logits}, expected)
+
+
 def quick():
     """Every kernel, on few tiles: the interpreter's time goes by their number."""
     small = Case(rows=1, length=21, width=12, heads=2, n=14, shifted=1)
@@ -91,6 +104,8 @@ def quick():
         check(small, 2e-2, torch.float16)
         check_tokens(small._replace(rows=2), in_place=True)
         check_residual()
+        check_cross_entropy(vocab=37, padded=64)
+        check_cross_entropy(vocab=16411, padded=16448)
         use(AMPERE)
         check(small)
     missed = KERNELS - {call.args[0] for call in load.call_args_list}

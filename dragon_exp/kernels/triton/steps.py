@@ -296,6 +296,16 @@ def token(
     return _launch_token("token.emit", x, width, rows, a, x, encoder_v, decoder)
 
 
+def cross_entropy_(logits: Tensor, targets: Tensor, vocab: int, gradient: bool) -> Tensor:
+    rows, padded = logits.shape
+    losses = logits.new_empty(rows, dtype=torch.float32)
+    _launch(
+        "loss.cross_entropy", (rows,), logits, logits, targets.contiguous(), losses, vocab, padded,
+        GRADIENT=gradient, BLOCK=min(_next_power_of_2(padded), 8192), num_warps=16,
+    )  # fmt: skip
+    return losses
+
+
 def _launch_pointwise(kernel: str, *args: Any) -> None:
     """Launch a kernel of `lowbit.py` over the neurons of its first tensor."""
     count, n = args[0].flatten(0, -2).shape

@@ -74,9 +74,9 @@ class Dragon(Stack):
         v = v + self.norm(layer.decode(g))
         return v if self.prenorm else self.norm(v), state
 
-    def write(self, v: Tensor) -> Tensor:
-        """Logits [B, T, vocab] from the last layer's stream."""
-        return (self.norm(v) if self.prenorm else v) @ self.lm_head
+    def write(self, v: Tensor, product: Callable[..., Tensor] = torch.matmul) -> Tensor:
+        """Logits [B, T, vocab] from the last layer's stream. A run may fuse `product` and loss."""
+        return product(self.norm(v) if self.prenorm else v, self.lm_head)
 
     def activation(self, x: Tensor) -> Tensor:
         return ACTIVATIONS[self.options.activation](x)

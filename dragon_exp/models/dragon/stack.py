@@ -15,7 +15,7 @@ from dragon_exp.errors import UsageError, suggest
 from dragon_exp.kernels.executors import choose_executor
 from dragon_exp.kernels.layer import Matrices, round_matrices
 from dragon_exp.models.base import StagedModel
-from dragon_exp.models.contracts import Isolating, Share, SplitAxes, Splittable, Stage, State
+from dragon_exp.models.contracts import Head, Isolating, Share, SplitAxes, Splittable, Stage, State
 from dragon_exp.models.dragon import recognition
 from dragon_exp.models.dragon.block_attention import BlockAttention
 from dragon_exp.models.dragon.config import DragonConfig
@@ -32,7 +32,6 @@ class Stack(StagedModel):
     # What `Dragon` writes.
     read: Callable[[Tensor], Tensor]
     layer: Callable[[Tensor, Layer, LayerState], tuple[Tensor, LayerState]]
-    write: Callable[[Tensor], Tensor]
     activation: Callable[[Tensor], Tensor]
     norm: Callable[[Tensor], Tensor]
 
@@ -88,16 +87,18 @@ class Stack(StagedModel):
         """The modules that each hold an encoder, an encoder_v and a decoder."""
         return list(self.sets) if self.options.weight_sets > 1 else [self]
 
-    def forward(self, tokens: Tensor, starts: Tensor | None = None) -> Tensor:
+    def forward(
+        self, tokens: Tensor, starts: Tensor | None = None, head: Head | None = None
+    ) -> Tensor:
         """Logits [B, T, vocab] for tokens [B, T]. Bool `starts` [B, T] marks new documents."""
         keys, v = self.dropout_keys(tokens), self._enter(tokens)
         layers = range(self.n_layer)
         each = Pass(self, layers, v, keys, starts=starts)
         v, _ = self._run(each, layers, v, [None] * self.n_layer)
-        return self._leave(v)
+        return self._leave(v, head)
 
     def advance(
-        self, tokens: Tensor, state: State, starts: Tensor | None = None
+        self, tokens: Tensor, state: State, starts: Tensor | None = None, head: Head | None = None
     ) -> tuple[Tensor, State]:
         """Logits for tokens [B, T] that follow `state`, and the state after them."""
         keys, v = self.dropout_keys(tokens), self._enter(tokens)
@@ -111,7 +112,7 @@ class Stack(StagedModel):
         for i in range(0, self.n_layer, every):
             v, after = run(layers[i : i + every], v, states[i : i + every])
             tensors += after
-        return self._leave(v), State(tuple(tensors), state.position + tokens.shape[1])
+        return self._leave(v, head), State(tuple(tensors), state.position + tokens.shape[1])
 
     @torch.no_grad()
     def advance_(self, tokens: Tensor, state: State) -> Tensor:
@@ -143,7 +144,7 @@ class Stack(StagedModel):
         _, after = self._run(each, layers, v, self._by_layer(state))
         return State(tuple(after), state.position + tokens.shape[1])
 
-    def stages(self, starts: Tensor | None = None) -> Sequence[Stage]:
+    def stages(self, starts: Tensor | None = None, head: Head | None = None) -> Sequence[Stage]:
         names = [name for name, _ in self.named_parameters()]
         mixing = [name for name in names if name.startswith("residual.")]
         shared = [name for name in names if name.startswith(("mixer.", "decay_logit"))] + mixing
@@ -153,7 +154,7 @@ class Stack(StagedModel):
                 Stage(partial(self._stage, depth, starts), [*self._matrix_names(depth), *shared])
                 for depth in range(self.n_layer)
             ),
-            Stage(lambda v, _: self._leave(v), ["lm_head"]),
+            Stage(lambda v, _: self._leave(v, head), ["lm_head"]),
         ]
         # Other code may read any parameter anywhere.
         return stages if self.is_stock else [Stage(run, names) for run, _ in stages]
@@ -165,8 +166,8 @@ class Stack(StagedModel):
         v = self.share.scatter(self.read(tokens))
         return v if self.residual is None else self.residual.start(v, self.share.per_token)
 
-    def _leave(self, v: Tensor) -> Tensor:
-        return self.write(self.share.gather(v if self.residual is None else v[-1]))
+    def _leave(self, v: Tensor, head: Head | None = None) -> Tensor:
+        return self.logits_or_loss(self.share.gather(v if self.residual is None else v[-1]), head)
 
     def _stage(self, depth: int, starts: Tensor | None, v: Tensor, keys: Tensor | None) -> Tensor:
         each = Pass(self, range(depth, depth + 1), v, keys, starts=starts)

@@ -13,7 +13,8 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from dragon_exp.config.schema import Config
 from dragon_exp.errors import UsageError
 from dragon_exp.models.base import grown
-from dragon_exp.models.contracts import Cached, Conventions, Isolating
+from dragon_exp.models.contracts import Cached, Conventions, Head, Headed, Isolating
+from dragon_exp.models.head import LinearHead
 from dragon_exp.models.hf import lora
 from dragon_exp.models.hf.config import HfConfig
 from dragon_exp.models.hf.config_file import in_one_line
@@ -24,6 +25,7 @@ ISOLATING = (
     *("gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "granite", "llama", "mistral"),
     *("mixtral", "olmo2", "phi", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3", "starcoder2"),
 )
+PLAIN_HEADS = {*ISOLATING} - {"granite"}  # these return the head's output as it is
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # as architectures call it
 
 
@@ -44,19 +46,28 @@ class HfModel(nn.Module):
         # Sharing these tables, and not holding the model as a child, adds no prefix to the names.
         tables = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
         vars(self).update({name: vars(model)[name] for name in tables}, causal_lm=model)
+        if not self.options.remote_code and _has_plain_head(model):
+            model.get_output_embeddings().__class__ = LinearHead
         arguments = inspect.signature(model.forward).parameters
         self._cache_name = next((name for name in _CACHE_NAMES if name in arguments), "")
         self._last_only = {"logits_to_keep": 1} if "logits_to_keep" in arguments else {}
 
-    def forward(self, tokens: Tensor, starts: Tensor | None = None) -> Tensor:
+    def forward(
+        self, tokens: Tensor, starts: Tensor | None = None, head: Head | None = None
+    ) -> Tensor:
         """Logits [B, T, vocab] for tokens [B, T]. Bool `starts` [B, T] marks new documents."""
         self.conventions.check_length(tokens.shape[1], "A row")
-        if starts is None:
-            return self._call(tokens, use_cache=False).logits
-        # transformers masks attention wherever the positions start again.
-        places = torch.arange(tokens.shape[1], device=tokens.device)
-        positions = places - (places * starts).cummax(1).values
-        return self._call(tokens, use_cache=False, position_ids=positions).logits
+        options: dict[str, Any] = {"use_cache": False}
+        if starts is not None:  # transformers masks attention wherever the positions start again
+            places = torch.arange(tokens.shape[1], device=tokens.device)
+            options["position_ids"] = places - (places * starts).cummax(1).values
+        if head is None:
+            return self._call(tokens, **options).logits
+        with self.causal_lm.get_output_embeddings().computed_by(head):
+            return self._call(tokens, **options).logits.loss
+
+    def head_modules(self) -> Sequence[nn.Module]:
+        return [self, self.causal_lm, self.causal_lm.get_output_embeddings()]
 
     def read_with_cache(self, tokens: Tensor, cache: Any) -> tuple[Tensor, Any]:
         # Given several tokens at once, transformers' Mamba would forget the state in its cache.
@@ -72,6 +83,9 @@ class HfModel(nn.Module):
         kind = self.causal_lm.config.model_type
         if protocol is Isolating and (kind not in ISOLATING or self.options.remote_code):
             return f"only these types are known to keep documents apart: {', '.join(ISOLATING)}"
+        if protocol is Headed:
+            is_plain = type(self.causal_lm.get_output_embeddings()) is LinearHead
+            return None if is_plain else "its logits may be more than one product"
         # transformers' RWKV mixes up the rows of a batch when it reads one token from its cache.
         has_cache = self._cache_name and kind != "rwkv"
         return "it has no usable cache" if protocol is Cached and not has_cache else None
@@ -176,6 +190,13 @@ def _explaining() -> Iterator[None]:
         raise UsageError(
             f"Cannot build the model: {in_one_line(error)}. Check model.options and model.lora."
         ) from error
+
+
+def _has_plain_head(model: Any) -> bool:
+    head = model.get_output_embeddings()
+    is_capped = getattr(model.config, "final_logit_softcapping", None)
+    is_linear = type(head) is nn.Linear and head.bias is None
+    return model.config.model_type in PLAIN_HEADS and is_linear and not is_capped
 
 
 def _on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:

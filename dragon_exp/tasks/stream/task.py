@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from dragon_exp.config.layout import Layout
 from dragon_exp.config.schema import Config
 from dragon_exp.data.config import TextConfig
-from dragon_exp.data.contracts import Dataset, starts_of
+from dragon_exp.data.contracts import Dataset
 from dragon_exp.data.text import TextDataset
 from dragon_exp.errors import RunError, UsageError
 from dragon_exp.hardware.devices import to_device
@@ -29,8 +29,6 @@ from dragon_exp.tasks.stream.carried_state import (
     snapshot_carried,
 )
 from dragon_exp.tasks.stream.config import StreamConfig
-
-_score = LanguageModeling().score
 
 
 class _Slot:
@@ -51,6 +49,7 @@ class StreamedLanguageModeling:
         self.config, self.options = config, cast(StreamConfig, config.task)
         self.dataset = cast(TextDataset, dataset)
         self.chunk, self.codec = chunk_of(config), codec_of(config)
+        self._plain = LanguageModeling(vocab_size=self.dataset.vocab_size)
         self.carried: Packed = []  # this rank's rows; a checkpoint fills it, or the first step
         self._slots: dict[range, _Slot] = {}
 
@@ -106,8 +105,9 @@ class StreamedLanguageModeling:
         slot = batch["slot"]
         before = slot.before if batch["is_first"] else slot.after
         tokens, position = batch["inputs"], batch["position"]
-        logits, slot.after = _advance(model, tokens, before, position, self.codec, starts_of(batch))
-        return _score(logits, batch)
+        options = self._plain.model_options(model, batch)
+        outputs, slot.after = _advance(model, tokens, before, position, self.codec, options)
+        return self._plain.score(outputs, batch)
 
     def commit_step(self) -> None:
         held = set(map(_address, _flat(self.carried)))
@@ -139,9 +139,15 @@ class StreamedLanguageModeling:
     @torch.compiler.disable  # it would unroll the loop
     def _stretch_loss(self, model: nn.Module, batch: Mapping[str, Tensor]) -> Loss:
         """A validation row is a whole stretch. Padding makes the ranks' passes equal in number."""
-        logits = read_in_chunks(model, batch["inputs"], self.chunk, self.codec, **starts_of(batch))
+
+        def options(span: slice) -> dict[str, Any]:
+            return self._plain.model_options(model, {name: x[:, span] for name, x in batch.items()})
+
+        outputs = read_in_chunks(model, batch["inputs"], self.chunk, self.codec, options)
         targets = batch["targets"].split(self.chunk, dim=1)
-        parts = [_score(x, {"targets": y}) for x, y in zip(logits, targets, strict=True)]
+        parts = [
+            self._plain.score(x, {"targets": y}) for x, y in zip(outputs, targets, strict=True)
+        ]
         losses, counts = zip(*parts, strict=True)
         return torch.stack(losses).sum(), torch.stack(counts).sum()
 
@@ -159,15 +165,21 @@ class StreamedLanguageModeling:
 
 
 def read_in_chunks(
-    model: nn.Module, tokens: Tensor, chunk: int, codec: str, **starts: Tensor
+    model: nn.Module,
+    tokens: Tensor,
+    chunk: int,
+    codec: str,
+    options: Callable[[slice], Mapping[str, Any]] = lambda _: {},
 ) -> Iterator[Tensor]:
-    """The logits of tokens [B, T] from the initial state, a chunk at a time."""
+    """The model's output for tokens [B, T] from the initial state, a chunk at a time.
+
+    `options` gives the further arguments of `advance` for a span of the tokens.
+    """
     state = _initial(model, len(tokens), codec)
     for start in range(0, tokens.shape[1], chunk):
-        part = slice(start, start + chunk)
-        marks = {name: x[:, part] for name, x in starts.items()}
-        logits, state = _advance(model, tokens[:, part], state, start, codec, marks)
-        yield logits
+        span = slice(start, start + chunk)
+        outputs, state = _advance(model, tokens[:, span], state, start, codec, options(span))
+        yield outputs
 
 
 def chunk_of(config: Config) -> int:
@@ -195,10 +207,10 @@ def _advance(
     before: Packed,
     position: Tensor | int,
     codec: str,
-    starts: Mapping[str, Tensor],
+    options: Mapping[str, Any],
 ) -> tuple[Tensor, Packed]:
     state = _unpacked(before, position, codec)
-    logits, after = cast(Stateful, model).advance(tokens, state, **starts)
+    logits, after = cast(Stateful, model).advance(tokens, state, **options)
     if [x.shape for x in after.layers] != [x.shape for x in state.layers]:
         raise UsageError(
             f"task=lm_stream needs a state of a fixed size, and {type(model).__name__}.advance "

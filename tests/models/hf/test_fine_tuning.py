@@ -10,11 +10,13 @@ from safetensors.torch import load_file, save_file
 import dragon_exp
 from dragon_exp.launch.check_config import check_config
 from dragon_exp.models.build import build_model, meta_model, start_model
+from dragon_exp.models.head import takes_head
 from dragon_exp.models.hf.config import HfConfig
 from dragon_exp.models.hf.model import ISOLATING
 from dragon_exp.parallel.fsdp import _separate_layers
 from dragon_exp.tasks.lm.contexts import new_context
 from dragon_exp.tasks.lm.generation import Sampling, generate
+from dragon_exp.tasks.lm.task import LanguageModeling
 from tests.models.hf.support import (
     SIZES,
     TEMPLATE,
@@ -191,17 +193,32 @@ def test_cached_generation_equals_whole_passes(kind, options):
     assert written.tolist() == tokens[:, 11:].tolist()
 
 
-@pytest.mark.parametrize(
-    "kind", ["llama", *(pytest.param(x, marks=SLOW) for x in ISOLATING if x != "llama")]
-)
-def test_isolated_documents_get_the_logits_that_they_would_alone(kind):
+KNOWN_TYPES = ["llama", *(pytest.param(x, marks=SLOW) for x in ISOLATING if x != "llama")]
+
+
+def tiny_model(kind):
     from transformers import CONFIG_MAPPING
 
     sizes = {"num_key_value_heads": 2, "head_dim": 8, "intermediate_size": 8, "sliding_window": 3}
     sizes |= {"moe_intermediate_size": 8, "num_experts": 8}
     known = vars(CONFIG_MAPPING[kind]())
     options = SIZES | {key: size for key, size in sizes.items() if known.get(key)}
-    model = build_model(HfConfig(architecture=kind, options=options), 50, 0)
+    return build_model(HfConfig(architecture=kind, options=options), 50, 0)
+
+
+@pytest.mark.parametrize("kind", KNOWN_TYPES)
+def test_the_head_is_fused_with_the_loss_where_that_changes_nothing(kind):
+    model, batch = tiny_model(kind), torch.arange(40).view(2, 2, 10)
+    assert takes_head(model) == (kind not in ("gemma2", "granite", "phi"))
+    fused, plain = (LanguageModeling(vocab_size=size).loss(model, batch)[0] for size in (2**20, 0))
+    torch.testing.assert_close(fused, plain)
+    weights = list(model.parameters())
+    torch.testing.assert_close(*(torch.autograd.grad(loss, weights) for loss in (fused, plain)))
+
+
+@pytest.mark.parametrize("kind", KNOWN_TYPES)
+def test_isolated_documents_get_the_logits_that_they_would_alone(kind):
+    model = tiny_model(kind)
     tokens, starts = torch.arange(20).view(2, 10), torch.zeros(2, 10, dtype=torch.bool)
     starts[0, [1, 6]] = True
     together = model(tokens, starts)
