@@ -56,6 +56,7 @@ class Watched(GPT):
 
     def __init__(self, vocab_size, notes):
         super().__init__(vocab_size, n_layer=6, n_embd=32, n_head=2)
+        self.mark_stock(Watched, dict(self.named_parameters()))  # so it is built as the GPT is
         self.notes = notes
         self.made.add(self)
 

@@ -15,13 +15,15 @@ from tests.support import assert_identical, assert_same_result, needs_gpu
 
 PLUS = ["model.mixer=gated", "model.shifted_heads=1"]
 SETS = ["model.weight_sets=2", "model.prenorm=true"]
+MAMBA_SIZES = ["model.mamba.head_size=8", "model.mamba.groups=2"]
 # Between them, these have every option.
 EXPERIMENTS = {
     "plus": [*PLUS, *SETS, "model.rope_base=1000", "model.init_std=0.05"],
     "gelu": ["model.activation=gelu", "model.norm=rms", "model.shifted_heads=2", MUON],
     "rwkv8": ["model.mixer=rwkv8", "model.activation=relu2"],
     "mamba1": ["model.mixer=mamba1", "model.activation=silu", MUON],
-    "mamba2": ["model.mixer=mamba2", "model.mamba.head_size=8", "model.mamba.groups=2"],
+    # With relu, one neuron of this run is within rounding of 0, and fires on some layouts only.
+    "mamba2": ["model.mixer=mamba2", "model.activation=silu", *MAMBA_SIZES],
     "mamba3": ["model.mixer=mamba3", "model.residual=block_attention"],
 }
 each = pytest.mark.parametrize("name", EXPERIMENTS)

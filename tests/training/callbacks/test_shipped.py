@@ -110,7 +110,7 @@ def test_the_others_work_together_across_a_resume(lab, shared_lab, capfd, layout
     assert logged("train/samples") == {step: share * (step - 5) for step in range(6, 12)}
     log = (run.path / "train.log").read_text()
     assert log.count("Metric val/loss improved") == 3
-    assert kinds is SECOND or re.search(r"0 \| embed +\| Embedding \| 4.1 K", log)
+    assert kinds is SECOND or re.search(r"\d \| embed +\| Embedding +\| 4.1 K", log)
     manifest = json.dumps(run.read("checkpoints/last/checkpoint.json")["state"])
     assert float(re.search(r'\["train", ([\d.]+)\]', manifest)[1]) > 0  # the Timer's
     if layout == "single":  # the other ranks have the streams of the process that forked them
