@@ -186,7 +186,7 @@ def _check_offload(config: Config, accelerator: str) -> None:
             f"memory.offload={asked} needs parallel={where}. This layout can offload "
             f"{' or '.join(possible)}."
         )
-    if config.trainer.compile and "activations" in offloaded(config):
+    if config.trainer.compile is True and "activations" in offloaded(config):
         raise UsageError(
             f"memory.offload={asked} would save no activations, since a compiled pass hands them "
             "over only at its end. Set trainer.compile=false, or use memory.recompute_every=1."

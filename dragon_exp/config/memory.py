@@ -37,7 +37,8 @@ def memory_advice(config: Config, layout: Layout) -> str:
         if config.parallel.can_capture and config.trainer.capture and memory.offload == "none":
             tips.append("trainer.capture=false")
         part = config.parallel.offloadable[-1]
-        if part not in offloaded(config) and not (part == "activations" and config.trainer.compile):
+        is_refused = part == "activations" and config.trainer.compile is True
+        if part not in offloaded(config) and not is_refused:
             tips.append(f"memory.offload={'all' if offloaded(config) else part}")
         sharded = "tensor" if model.neuron_shape() else "fsdp"
         is_replicated = not config.parallel.shards_weights

@@ -108,6 +108,10 @@ class ModelConfig(Node):
         """The heads, and the neurons in each, that tensor parallelism would split."""
         return None
 
+    def compilable_width(self) -> int:
+        """For a model that offers `compile_layers`, the stream's width summed over the layers."""
+        return 0
+
     def flops_per_token(self, vocab_size: int, seq_len: int) -> int | None:
         """In the matrix products of a forward and a backward pass, without recomputation."""
         return None

@@ -31,7 +31,11 @@ class TrainerConfig:
     precision: Literal["auto", "fp32", "bf16", "fp16"] = result(
         "auto", "Dtype of the products: `auto` is bf16 on a GPU that has it, otherwise fp32."
     )
-    compile: bool = execution(False, "Run the model and its loss through `torch.compile`.")
+    compile: Literal["auto"] | bool = execution(
+        "auto",
+        "Run the model and its loss through `torch.compile`: `auto` compiles only the GPT's "
+        "blocks, in a long run on a GPU.",
+    )
     capture: Literal["auto"] | bool = execution(
         "auto", "Replay the step as a CUDA graph: `auto` is on GPUs, with built-in parts."
     )

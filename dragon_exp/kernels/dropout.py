@@ -81,7 +81,7 @@ def keep_mask(p: float, tokens: Tensor, units: Tensor) -> Tensor:
     return x.bitwise_xor_((least >> 16) + _SIGN) >= least + _SIGN
 
 
-def drop(x: Tensor, p: float, rows: Tensor | None, site: int) -> Tensor:
+def drop(x: Tensor, p: float, rows: Tensor | None, site: Tensor | int) -> Tensor:
     """Dropout on x [B, T, units] at one site, with the rows' keys; without keys, x itself."""
     if rows is None:
         return x

@@ -22,6 +22,7 @@ from dragon_exp.models.dragon.lowbit.spec import describe_lowbit
 from dragon_exp.optim.build import muon_matrices
 from dragon_exp.optim.groups import Groups
 from dragon_exp.step.capture import uses_program
+from dragon_exp.step.compiling import compiles_layers
 from dragon_exp.step.stepper import is_deterministic
 from dragon_exp.training.callbacks.custom import custom_callbacks
 
@@ -58,7 +59,8 @@ def build_spec(
             "executor": executor,
             "executor_reason": reason,
             "precision": layout.precision,
-            "compile": config.trainer.compile,
+            "compile": config.trainer.compile is True,
+            "compiled_layers": compiles_layers(config, layout),
             "capture": capture,
             "deterministic": is_deterministic(config, layout.accelerator),
             "lean": config.memory.lean,

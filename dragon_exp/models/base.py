@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +23,16 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     finally:
         for module, training in modes.items():
             module.training = training
+
+
+@cache
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compile(function, dynamic=False)
+
+
+def is_worth_compiling(stream: Tensor) -> bool:
+    """Compiling a layer pays only in training. `plan` passes fake tensors, which are a subclass."""
+    return torch.is_grad_enabled() and not torch.compiler.is_compiling() and type(stream) is Tensor
 
 
 def grown(tensor: Tensor, shape: Sequence[int]) -> Tensor:

@@ -40,6 +40,9 @@ class GptConfig(SizedModel):
     def shrunk(self) -> "GptConfig":
         return replace(self, n_layer=min(self.n_layer, 4))
 
+    def compilable_width(self) -> int:
+        return 0 if self.has_own_code else self.n_layer * self.n_embd
+
     def flops_per_token(self, vocab_size: int, seq_len: int) -> int | None:
         if self.has_own_code:
             return None

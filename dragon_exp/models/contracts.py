@@ -251,6 +251,11 @@ class Tunable(Protocol):
         """The executor that runs the layer, and why no fast one can, if that is so."""
 
 
+class Compilable(Protocol):
+    def compile_layers(self) -> None:
+        """From now on, run each layer through `torch.compile` in training."""
+
+
 def offers(model: object, protocol: Callable[..., Offered]) -> TypeGuard[Offered]:
     """Whether the model has the protocol's methods, and its subclass has not broken them."""
     return isinstance(model, cast(type, protocol)) and not _lacks(model, protocol)

@@ -6,6 +6,7 @@ layers alone.
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 
 from dragon_exp.kernels.dropout import drop
 from dragon_exp.kernels.layer import norm, rope, rotation_table
-from dragon_exp.models.base import StagedModel
+from dragon_exp.models.base import StagedModel, compiled, is_worth_compiling
 from dragon_exp.models.contracts import Head, Stage
 from dragon_exp.models.head import LinearHead
 
@@ -24,6 +25,7 @@ class Block(nn.Module):
     def __init__(self, index: int, n_embd: int, n_head: int, n_neurons: int, p: float) -> None:
         super().__init__()
         self.index, self.n_head, self.p = index, n_head, p
+        self.compiles = False
         self.query = nn.Linear(n_embd, n_embd, bias=False)
         self.key = nn.Linear(n_embd, n_embd, bias=False)
         self.value = nn.Linear(n_embd, n_embd, bias=False)
@@ -33,9 +35,16 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, keys: Tensor | None, starts: Tensor | None = None) -> Tensor:
         """x is [B, T, D]. Bool `starts` [B, T] marks the first token of each document."""
-        x = x + drop(self._attend(norm(x), starts), self.p, keys, site=2 * self.index)
+        # As a tensor, the dropout's site lets all blocks share one compiled graph.
+        site = 0 if keys is None else keys.new_full((), 2 * self.index)
+        if self.compiles and is_worth_compiling(x):
+            return compiled(type(self)._compute)(self, x, keys, site, starts)
+        return self._compute(x, keys, site, starts)
+
+    def _compute(self, x: Tensor, keys: Tensor | None, site: Any, starts: Tensor | None) -> Tensor:
+        x = x + drop(self._attend(norm(x), starts), self.p, keys, site)
         mlp = self.mlp_out(F.gelu(self.mlp_in(norm(x))))
-        return x + drop(mlp, self.p, keys, site=2 * self.index + 1)
+        return x + drop(mlp, self.p, keys, site + 1)
 
     def _attend(self, x: Tensor, starts: Tensor | None) -> Tensor:
         q, k, v = (
@@ -80,6 +89,10 @@ class GPT(StagedModel):
     def write(self, x: Tensor) -> Tensor:
         """Logits [B, T, vocab] from the last block's stream."""
         return self.lm_head(norm(x))
+
+    def compile_layers(self) -> None:
+        for block in self.blocks:
+            vars(block)["compiles"] = True
 
     def head_modules(self) -> Sequence[nn.Module]:
         return [self, self.lm_head]

@@ -23,6 +23,7 @@ from dragon_exp.plan.assumptions import assumptions, blank_dataset, machine_for
 from dragon_exp.plan.budget import Budget, Footprint, checked_model
 from dragon_exp.plan.sources import plan_sources
 from dragon_exp.runs.folder import RunFolder
+from dragon_exp.step.compiling import compiles_layers
 from dragon_exp.tracing.fake_tensors import UntraceableError, fake_mode
 from dragon_exp.tracing.memory_tracker import KINDS
 from dragon_exp.tracing.tracer import MESSAGES, PHASES, Tracer, Usage
@@ -238,7 +239,8 @@ def _named(names: Sequence[str], values: Any) -> dict[str, int]:
 def _caveats(config: Config, layout: Layout, executor: str | None) -> list[str]:
     """Notes on what the trace leaves out."""
     is_probed = is_autotuned(config) and config.memory.budget_mb is None
-    is_compiled = config.trainer.compile or executor == "compiled"
+    is_compiled = config.trainer.compile is True or executor == "compiled"
+    is_compiled |= compiles_layers(config, layout)
     limits = {
         "The run's probes will choose the micro-batch, and this is for the largest. Set "
         "memory.budget_mb to plan for their choice.": is_probed,

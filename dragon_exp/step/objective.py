@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from dragon_exp.config.schema import Config
 from dragon_exp.data.contracts import Dataset, starts_of
 from dragon_exp.hardware.devices import autocast
-from dragon_exp.models.contracts import Keyed, Tunable
+from dragon_exp.models.contracts import Compilable, Keyed, Tunable
 from dragon_exp.step.contracts import Loss, Number, PassesOptions, PipelineTask, Task
 from dragon_exp.step.gradients import OWN_COUNT, MicroBatch, Sums
 from dragon_exp.step.recompute import run_stages
@@ -54,6 +54,11 @@ class Objective(nn.Module):
         self.compiles = compile or compiles_layer
         self._loss = torch.compile(task.loss) if compile else task.loss
         self._run_stages = torch.compile(run_stages) if compile else run_stages
+
+    def compile_layers(self) -> None:
+        torch.compiler.reset()
+        cast(Compilable, self.model).compile_layers()
+        self.compiles = True
 
     def forward(self, data: Any, keys: Tensor | None = None) -> tuple[Any, ...]:
         """The fields of `Sums` as a plain tuple, in which every wrapper can find the loss."""

@@ -38,6 +38,7 @@ from dragon_exp.runs.stored import StoredModel
 from dragon_exp.signals import Signals
 from dragon_exp.step.batches import Batches
 from dragon_exp.step.capture import uses_program
+from dragon_exp.step.compiling import compiles_layers
 from dragon_exp.step.objective import Objective, adopt_model, build_task
 from dragon_exp.training.autotune import allocating_weights, within_memory
 from dragon_exp.training.callbacks.build import step_callbacks
@@ -148,7 +149,9 @@ def attach_model(
         model.train()
     adopt_model(config, model, dataset, device)
     groups, task = Groups(config.groups, model), build_task(config, dataset)
-    objective = Objective(model, task, device, layout.precision, config.trainer.compile)
+    objective = Objective(model, task, device, layout.precision, config.trainer.compile is True)
+    if compiles_layers(config, layout):
+        objective.compile_layers()
     strategy.prepare(objective, groups, values)
     keyed = isinstance(model, Keyed) and getattr(config.model, "dropout", True) != 0
     sizes = (config.data.batch_size, layout.micro_batch_size)

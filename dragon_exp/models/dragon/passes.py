@@ -12,10 +12,11 @@ from torch.utils.checkpoint import checkpoint
 from dragon_exp.kernels import dropout
 from dragon_exp.kernels.executors import fast_executor
 from dragon_exp.kernels.layer import Matrices, Operands, norm, round_matrices, wide
+from dragon_exp.models.base import compiled, is_worth_compiling
 from dragon_exp.models.dragon.layer import Layer, rotation_at
 from dragon_exp.models.dragon.lowbit.layer import LowBitLayer
 from dragon_exp.models.dragon.lowbit.weights import layer_options
-from dragon_exp.models.dragon.mixers.base import Chunking, LayerState, compiled, compiled_loop
+from dragon_exp.models.dragon.mixers.base import Chunking, LayerState, compiled_loop
 from dragon_exp.models.dragon.mixers.documents import clearing_gate
 
 
@@ -64,9 +65,7 @@ class Pass:
     def _as_written(self, depth: int, v: Tensor, state: LayerState) -> tuple[Tensor, LayerState]:
         model, mixer = self.model, self.model.mixer
         size = {"recurrent": 1, "dense": mixer.longest_chunk}.get(self.executor, mixer.chunk_size)
-        # Compiling pays only in training. `plan` passes fake tensors, which are a subclass.
-        compiles = self.executor == "compiled" and torch.is_grad_enabled()
-        compiles = compiles and not torch.compiler.is_compiling() and type(v) is Tensor
+        compiles = self.executor == "compiled" and is_worth_compiling(v)
         seen: dict[str, Tensor] = {}
         kind: Any = Layer if self.lowbit is None else partial(LowBitLayer, lowbit=self.lowbit)
         layer = kind(

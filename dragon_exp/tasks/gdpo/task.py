@@ -46,7 +46,7 @@ class Gdpo:
             raise UsageError("Not every prompt has a completion, so set task.max_answer_tokens.")
         self.limit = options.max_answer_tokens or max(1, examples.longest_completion)
         self.lockstep = config.parallel.gathers_for_each_pass(config.model)
-        if config.trainer.compile:
+        if config.trainer.compile is True:
             self._validate = torch.compiler.disable(self._validate)  # type: ignore[method-assign]
         self.round = -1  # which batch of rollouts is in use
         self.rollouts: list[Rollout] = []
@@ -196,4 +196,4 @@ def _needs_one_shape(config: Config, device: torch.device) -> bool:
     trainer = config.trainer
     captures = device.type == "cuda" if trainer.capture == "auto" else trainer.capture
     is_probed = config.data.micro_batch_size == "auto" or config.memory.budget_mb is not None
-    return trainer.compile or bool(captures) or is_probed
+    return trainer.compile is True or bool(captures) or is_probed

@@ -52,6 +52,7 @@ class ProgressReport(StepCallback):
             ("val/loss", "val {:.4f}"),
             *module.config.task.progress_formats,
             ("val/solved", "solved {:.1%}"),
+            ("val/accuracy", "accuracy {:.1%}"),
             ("perf/tokens_per_second", "{:,.0f} tokens/s"),
         ):
             if key in row:

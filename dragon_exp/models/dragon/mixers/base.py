@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from dragon_exp.kernels.layer import wide
+from dragon_exp.models.base import compiled
 from dragon_exp.models.dragon.mixers.documents import Documents
 
 Tensors = tuple[Tensor, ...]
@@ -135,8 +136,3 @@ def compiled_loop() -> Callable[..., tuple[Tensor, Tensors]]:
         return _loop(partial(compiled(form.__func__), form.__self__), *rest)
 
     return torch.compiler.disable(loop)
-
-
-@cache
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.compile(function, dynamic=False)
