@@ -12,8 +12,8 @@ from torch import Tensor
 from dragon_exp.kernels.executors import choose_executor
 from dragon_exp.kernels.layer import product_dtype, wide
 from dragon_exp.kernels.passes import operator
+from dragon_exp.kernels.products import add_matmul_, matmul, product
 from dragon_exp.kernels.steps import get_steps
-from dragon_exp.kernels.torch_steps import product
 
 LEAST_VOCABULARY = 1024  # under this, the logits are no larger than a layer's activations
 CHUNK_LOGITS = {"cuda": 2**28, "other": 2**23}
@@ -66,15 +66,15 @@ def head_loss(
     size = max(1, most // (len(cast) * LEAST_ROWS)) * LEAST_ROWS
     for start in range(0, len(x), size):
         rows = slice(start, start + size)
-        logits = x[rows] @ cast.T
+        logits = matmul(x[None, rows], cast.T[None])[0]
         losses = get_steps(fused).cross_entropy_(
             logits, targets[rows], vocab, want_stream or want_weight
         )
         total += (losses * counts[rows, 0]).sum()
         if want_stream:
-            torch.mul(logits @ cast, counts[rows], out=d_stream[rows])
+            torch.mul(matmul(logits[None], cast[None])[0], counts[rows], out=d_stream[rows])
         if want_weight and dtype == d_weight.dtype:
-            d_weight.addmm_(logits.T[:vocab], x[rows])
+            add_matmul_(d_weight[None], logits.T[None, :vocab], x[None, rows])
         elif want_weight:
             d_weight += product(logits.T[None], x[None, rows])[0, :vocab]
         del logits  # or two chunks would exist at once

@@ -19,8 +19,9 @@ from torch import Tensor
 from dragon_exp.kernels import decays, rounding, shifts
 from dragon_exp.kernels.decays import faded
 from dragon_exp.kernels.layer import wide
+from dragon_exp.kernels.products import add_matmul_, matmul, product, project
 from dragon_exp.kernels.steps import Steps, get_steps
-from dragon_exp.kernels.torch_steps import moved, product, project
+from dragon_exp.kernels.torch_steps import moved
 
 
 def operator(function: Callable[..., Any]) -> torch.library.CustomOpDef:
@@ -230,7 +231,7 @@ def attend_backward(
     """Gradients of v, the encoder, the decay, and the incoming ρ and q."""
     steps = get_steps(fused)
     values, x, q, scores, states = saved
-    d_values = scores.mT @ d_a
+    d_values = matmul(scores.mT, d_a)
     d_decay = d_first = d_first_q = terms = outer = None
     through_states = []
     if states.numel():
@@ -254,7 +255,7 @@ def attend_backward(
 
     d_scores = steps.scores_backward(d_a, values, decay, shifted)
     d_x = steps.encode_backward(d_scores, q, through_states, outer, d_x, x, rotation)
-    d_values.flatten(1, -2).baddbmm_(d_x.flatten(1, -2), encoder.mT)
+    add_matmul_(d_values.flatten(1, -2), d_x.flatten(1, -2), encoder.mT)
     inputs = values if rounded_v is None else _for_each_head(rounded_v, encoder)
     return [
         steps.sum_heads(d_values),

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from dragon_exp.kernels import decays
 from dragon_exp.kernels.layer import wide
-from dragon_exp.kernels.torch_steps import Outer, moved, product
+from dragon_exp.kernels.products import product
+from dragon_exp.kernels.torch_steps import Outer, moved
 
 
 def first_keys(q: Tensor, last_q: Tensor | None, shifted: int) -> Tensor | None:

@@ -11,24 +11,10 @@ from torch import Tensor
 from dragon_exp.kernels import decays, rounding
 from dragon_exp.kernels.dropout import keep_mask
 from dragon_exp.kernels.layer import NORM_EPS, Operands, norm, rope, wide
+from dragon_exp.kernels.products import add_matmul_, matmul, product, project
 
 # The sum of a few outer products in each chunk: leftᵀ · right, of [..., r, i] and [..., r, j].
 Outer = tuple[Tensor, Tensor]
-
-
-def product(a: Tensor, b: Tensor) -> Tensor:
-    """a @ b over equal batch axes, not rounded to half precision."""
-    if a.dtype == wide(a.dtype):
-        return a @ b
-    if a.is_cuda:
-        result = torch.bmm(a.flatten(0, -3), b.flatten(0, -3), out_dtype=torch.float32)
-        return result.unflatten(0, a.shape[:-2])
-    return a.float() @ b.float()
-
-
-def project(rows: Tensor, matrices: Tensor) -> Tensor:
-    """Each head's rows [H, ..., i] times its matrix [H, i, j]."""
-    return torch.bmm(rows.flatten(1, -2), matrices).unflatten(1, rows.shape[1:-1])
 
 
 def moved(x: Tensor, shifted: int, down: int = 0, right: int = 0) -> Tensor:
@@ -66,7 +52,7 @@ def encode(values: Tensor, encoder: Tensor, rotation: Tensor) -> tuple[Tensor, T
 
 
 def scores(q: Tensor, decay: Tensor | None, shifted: int) -> Tensor:
-    return decays.causal_(moved(q @ q.mT, shifted, right=1), decay)
+    return decays.causal_(moved(matmul(q, q.mT), shifted, right=1), decay)
 
 
 def scan(
@@ -125,7 +111,7 @@ def normalize_backward(d_normed: Tensor, a: Tensor, width: int, scale: float) ->
 
 
 def scores_backward(d_a: Tensor, values: Tensor, decay: Tensor | None, shifted: int) -> Tensor:
-    d_scores = moved(decays.causal_(d_a @ values.mT, decay), shifted, right=-1)
+    d_scores = moved(decays.causal_(matmul(d_a, values.mT), decay), shifted, right=-1)
     return d_scores + d_scores.mT
 
 
@@ -143,9 +129,9 @@ def encode_backward(
     x: Tensor,
     rotation: Tensor,
 ) -> Tensor:
-    d_q = d_scores @ q
+    d_q = matmul(d_scores, q)
     for rows, states in through_states:
-        d_q.flatten(0, 2).baddbmm_(rows.flatten(0, 2), states.flatten(0, 2).mT)
+        add_matmul_(d_q.flatten(0, 2), rows.flatten(0, 2), states.flatten(0, 2).mT)
     if outer is not None:
         _add_outer_(d_q, outer)
     turned = _pairs(d_q).mul_(_turns(rotation, q).conj().resolve_conj())

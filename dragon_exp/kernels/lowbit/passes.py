@@ -13,8 +13,8 @@ from torch import Tensor
 from dragon_exp.kernels import passes, rounding
 from dragon_exp.kernels.layer import wide
 from dragon_exp.kernels.passes import operator
+from dragon_exp.kernels.products import project
 from dragon_exp.kernels.steps import get_steps
-from dragon_exp.kernels.torch_steps import project
 
 
 @operator
