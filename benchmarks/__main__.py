@@ -1,6 +1,6 @@
 """Time dragon_exp beside a baseline, and print the table of docs/performance.md.
 
-python -m benchmarks [--peer BDH_CHECKOUT] [--only WORK ...] [--set KEY=VALUE ...]
+python -m benchmarks [--peer BDH_CHECKOUT] [--nanogpt CHECKOUT] [--only WORK ...] [--set KEY=VALUE]
 """
 
 import argparse
@@ -13,11 +13,12 @@ import torch
 from torch import nn
 
 from benchmarks import timing
-from benchmarks.baselines import Plain, authors
-from benchmarks.workloads import LAYERS, LAYOUTS, LENGTHS, PAPER, TRAINING, Workload
+from benchmarks.baselines import Plain, authors, nanogpt
+from benchmarks.workloads import LAYERS, LAYOUTS, LENGTHS, ON_BYTES, PAPER, TRAINING, Workload
 
 GPU_WORK = ["paper", "lean", "long", "lengths", "small", "small-100", "generate", "positions"]
-GPU_WORK += LAYERS
+GPU_WORK += ["rows", "wide-512", "wide-1024", "vocabulary", "gpt", "gpt-free", "gpt-short", *LAYERS]
+CPU_WORK = ["cpu", "cpu-wide"]
 
 
 def cell(measured: timing.Timing) -> str:
@@ -28,7 +29,9 @@ def cell(measured: timing.Timing) -> str:
 def row(name: str, ours: timing.Timing, theirs: timing.Timing | None = None) -> str:
     beside = f"{cell(theirs)} | {theirs.seconds / ours.seconds:.2f}×" if theirs else " | "
     around = f"{ours.seconds / ours.bare_seconds - 1:+.1%}" if ours.bare_seconds else ""
-    return f"| {name} | {cell(ours)} | {beside} | {around} |"
+    rate = timing.product_rate("cpu" if ours.gib is None else "cuda")
+    floor = f"{ours.flops / rate / ours.seconds:.0%}" if ours.flops else ""
+    return f"| {name} | {cell(ours)} | {beside} | {floor} | {around} |"
 
 
 def rows(
@@ -36,9 +39,12 @@ def rows(
 ) -> Iterator[str]:
     baseline = cache(lambda work: timing.time_baseline(build, work))
     for name in names:
-        if work := TRAINING.get(name):
-            # First, since a run on the CPU changes how this process's heap is kept.
-            theirs = baseline(PAPER if name in LAYERS else replace(work, lean=False, log_every=10))
+        if name == "vocabulary":
+            both = (timing.time_trainer(work, overrides) for work in (TRAINING[name], ON_BYTES))
+            yield row("vocabulary, beside ours on bytes", *both)
+        elif work := TRAINING.get(name):
+            plain = replace(work, lean=False, log_every=10, options=())
+            theirs = baseline(PAPER if name in LAYERS else plain)
             yield row(name, timing.time_trainer(work, overrides), theirs)
         elif name == "lengths":
             for work in LENGTHS:
@@ -48,6 +54,9 @@ def rows(
             ours = timing.time_generation(_to_the_end(timing.our_generation(PAPER)), "cuda")
             theirs = timing.time_generation(build(PAPER).cuda().eval().generate, "cuda")
             yield row("generate, a token", ours, theirs)
+        elif name == "rows":
+            ours = timing.time_generation(_to_the_end(timing.our_generation(PAPER)), "cuda", 32)
+            yield row("generate, a token in each of 32 rows", ours)
         else:
             for position in (2048, 100_000):
                 yield row(f"a token at {position:,}", timing.time_token_at(PAPER, position))
@@ -70,24 +79,28 @@ def _to_the_end(write: Callable[..., Iterator[torch.Tensor]]) -> Callable[..., o
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__.partition("\n")[0])
     parser.add_argument("--peer", type=Path, help="a checkout of github.com/pathwaycom/bdh")
-    choices = [*GPU_WORK, "layouts", "cpu"]
+    parser.add_argument("--nanogpt", type=Path, help="a checkout of github.com/karpathy/nanoGPT")
+    choices = [*GPU_WORK, "layouts", *CPU_WORK]
     parser.add_argument("--only", nargs="+", choices=choices, help="the work to time")
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="overrides")
     options, has_gpu = parser.parse_args(), torch.cuda.is_available()
-    names = options.only or ([*GPU_WORK, "layouts"] if has_gpu else ["cpu"])
-    if names != ["cpu"] and not has_gpu:
+    names = options.only or ([*GPU_WORK, "layouts"] if has_gpu else CPU_WORK)
+    if {*names} - {*CPU_WORK} and not has_gpu:
         parser.error("only the cpu work runs without a GPU")
-    if options.peer and not (options.peer / "bdh.py").is_file():
-        parser.error(f"{options.peer} has no bdh.py")
+    for checkout, file in ((options.peer, "bdh.py"), (options.nanogpt, "model.py")):
+        if checkout and not (checkout / file).is_file():
+            parser.error(f"{checkout} has no {file}")
     hardware = torch.cuda.get_device_name() if has_gpu else f"{torch.get_num_threads()} CPU threads"
     print(f"{hardware}, torch {torch.__version__}\n")
     if "layouts" in names:
         print(*layout_rows(options.set), "", sep="\n", flush=True)
     if not (names := [name for name in names if name != "layouts"]):
         return
-    beside = "The authors' code" if options.peer else "A plain loop"
-    print(f"| Work | dragon_exp | {beside} | Speed-up | Over a bare replay |\n{'|---' * 5}|")
-    for line in rows(names, authors(options.peer) if options.peer else Plain, options.set):
+    dragon = authors(options.peer) if options.peer else Plain
+    gpt = nanogpt(options.nanogpt) if options.nanogpt else Plain
+    beside = "The peer" if options.peer or options.nanogpt else "A plain loop"
+    print(f"| Work | dragon_exp | {beside} | Speed-up | Floor | Over a replay |\n{'|---' * 6}|")
+    for line in rows(names, lambda work: (gpt if work.is_gpt else dragon)(work), options.set):
         print(line, flush=True)
 
 

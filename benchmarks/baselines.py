@@ -1,9 +1,12 @@
-"""The baselines: the BDH authors' code, or a plain loop over our readable model."""
+"""The baselines: the BDH authors' code and nanoGPT, or a plain loop over our readable models."""
 
 import importlib.util
 import sys
 from collections.abc import Callable
+from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
+from types import ModuleType
 
 import torch
 import torch.nn.functional as F
@@ -11,14 +14,16 @@ from torch import Tensor, nn
 
 from benchmarks.workloads import Workload
 from dragon_exp.models.dragon.model import Dragon
+from dragon_exp.models.gpt import GPT
 
 
 class Plain(nn.Module):
-    """The `dense` executor, behind the interface of the authors' model."""
+    """The GPT, or the `dense` executor, behind the interface of the authors' model."""
 
     def __init__(self, work: Workload) -> None:
         super().__init__()
-        self.model = Dragon(256, executor="dense", **work.model)
+        kind = GPT if work.is_gpt else partial(Dragon, executor="dense")
+        self.model = kind(work.vocab_size, **work.model)
 
     def forward(self, tokens: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         logits = self.model(tokens)
@@ -32,11 +37,29 @@ class Plain(nn.Module):
         return tokens
 
 
-def authors(checkout: Path) -> Callable[[Workload], nn.Module]:
-    spec = importlib.util.spec_from_file_location("bdh", checkout / "bdh.py")
+def _imported(file: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(file.stem, file)
     assert spec and spec.loader
-    bdh = sys.modules["bdh"] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(bdh)
+    module = sys.modules[file.stem] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def nanogpt(checkout: Path) -> Callable[[Workload], nn.Module]:
+    """With the settings of its train.py: no biases, and a vocabulary padded to a multiple of 64."""
+    code = _imported(checkout / "model.py")
+
+    def build(work: Workload) -> nn.Module:
+        sizes = {key: value for key, value in work.model.items() if key != "n_neurons"}
+        padded = -(-work.vocab_size // 64) * 64
+        with redirect_stdout(None):
+            return code.GPT(code.GPTConfig(work.seq_len, padded, **sizes, bias=False))
+
+    return build
+
+
+def authors(checkout: Path) -> Callable[[Workload], nn.Module]:
+    bdh = _imported(checkout / "bdh.py")
 
     def build(work: Workload) -> nn.Module:
         sizes = work.model

@@ -8,18 +8,25 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from functools import cache
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 from lightning.pytorch import Callback
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
 from torch import nn
 
 import dragon_exp
 from benchmarks.workloads import Workload
 from dragon_exp.hardware.devices import wait_for
+from dragon_exp.hardware.heap import keep_freed_memory
+from dragon_exp.kernels.products import matmul
 from dragon_exp.models.dragon.model import Dragon
+from dragon_exp.step import compiling
 from dragon_exp.tasks.lm.generation import Sampling, generate
 
 
@@ -27,6 +34,7 @@ class Timing(NamedTuple):
     seconds: float  # a step, or a token
     gib: float | None = None  # the most in tensors on the GPU
     bare_seconds: float | None = None  # a replay of the captured step, with no Trainer around it
+    flops: float | None = None  # in the products that a step needs
 
 
 def _now(device: str) -> float:
@@ -79,15 +87,46 @@ class Stopwatch(Callback):
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
         bare = _per_step(module.program.replay, self.work) if module.program else None
-        timing = Timing(_median_gap(self.marks) / self.work.window, _gib(self.work.device), bare)
+        work = self.work
+        flops = module.config.model.flops_per_token(work.vocab_size, work.seq_len)
+        flops = flops and flops * work.batch_size * work.seq_len
+        timing = Timing(_median_gap(self.marks) / work.window, _gib(work.device), bare, flops)
         Path(trainer.default_root_dir, "timing.json").write_text(json.dumps(timing))
+
+
+@cache
+def product_rate(device: str) -> float:
+    """FLOP/s of one large product: in bf16 on a GPU, and in fp32 on a CPU."""
+    size, dtype = (8192, torch.bfloat16) if device == "cuda" else (1024, torch.float32)
+    a, marks = torch.randn(1, size, size, dtype=dtype, device=device), []
+    for _ in range(8):
+        for _ in range(20):
+            matmul(a, a)
+        marks.append(_now(device))
+    return 20 * 2 * size**3 / _median_gap(marks)
+
+
+def _random_tokens(work: Workload, folder: Path) -> list[str]:
+    """The overrides for a text of tokens with Zipf's frequencies, which needs no download."""
+    words = WordLevel({str(token): token for token in range(work.vocab_size)}, "0")
+    Tokenizer(words).save(str(folder / "tokenizer.json"))
+    shares = 1 / torch.arange(1, work.vocab_size + 1)
+    torch.save(shares.multinomial(2**20, replacement=True).int(), folder / "tokens.pt")
+    return [f"data.path={folder}/tokens.pt", f"data.tokenizer={folder}/tokenizer.json"]
 
 
 def time_trainer(work: Workload, overrides: list[str]) -> Timing:
     torch.compiler.reset()
-    with tempfile.TemporaryDirectory() as folder, _memory(work.device):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        tempfile.TemporaryDirectory() as data,
+        _memory(work.device),
+        patch.object(compiling, "LEAST_STREAM_VALUES", 1),  # as in a long run
+    ):
         config = dragon_exp.compose(
             [
+                *["model=gpt_tiny"] * work.is_gpt,
+                *(_random_tokens(work, Path(data)) if work.vocab_size != 256 else []),
                 *(f"model.{key}={value}" for key, value in work.model.items()),
                 f"data.batch_size={work.batch_size}",
                 f"data.seq_len={work.seq_len}",
@@ -117,12 +156,16 @@ def time_trainer(work: Workload, overrides: list[str]) -> Timing:
 def time_baseline(build: Callable[[Workload], nn.Module], work: Workload) -> Timing:
     """As the authors' script trains, but with the batch already on the device."""
     torch.compiler.reset()
+    if work.device == "cpu":  # as a run of ours does
+        keep_freed_memory()
     with _memory(work.device) as gib:
         model: Any = build(work).to(work.device)
-        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, weight_decay=0.1)
+        fused = work.is_gpt or None  # as nanoGPT's is
+        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, weight_decay=0.1, fused=fused)
         if work.device == "cuda":  # on a CPU, compiling gains nothing
             model = torch.compile(model)
-        inputs, targets = torch.randint(256, (2, work.batch_size, work.seq_len), device=work.device)
+        shape = (2, work.batch_size, work.seq_len)
+        inputs, targets = torch.randint(work.vocab_size, shape, device=work.device)
 
         def step() -> None:
             with _autocast(work.device):
@@ -134,9 +177,11 @@ def time_baseline(build: Callable[[Workload], nn.Module], work: Workload) -> Tim
         return Timing(_per_step(step, work), gib())
 
 
-def time_generation(write: Callable[[torch.Tensor, int], object], device: str) -> Timing:
+def time_generation(
+    write: Callable[[torch.Tensor, int], object], device: str, rows: int = 1
+) -> Timing:
     """256 tokens after a prompt of 512. Reading the prompt and capturing are inside the time."""
-    prompt, marks = torch.randint(256, (1, 512), device=device), []
+    prompt, marks = torch.randint(256, (rows, 512), device=device), []
     with _memory(device) as gib:
         for _ in range(4):
             with _autocast(device):

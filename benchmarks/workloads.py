@@ -20,6 +20,8 @@ class Workload:
     layout: str = "single"  # any other runs as one rank
     capture: str = "auto"
     options: tuple[str, ...] = ()  # overrides that change the layer
+    vocab_size: int = 256  # any other is random tokens, in place of the default text
+    is_gpt: bool = False
 
     @property
     def model(self) -> dict[str, float]:
@@ -37,6 +39,18 @@ TRAINING = {
     "small": SMALL,
     "small-100": replace(SMALL, log_every=100),  # as often as the authors' script logs
     "cpu": Workload(2, 64, 1024, 0.0, batch_size=16, seq_len=64, device="cpu", windows=30),
+}
+ON_BYTES = Workload(6, 256, 8192, 0.0, batch_size=64, seq_len=512)
+VOCABULARY = replace(ON_BYTES, vocab_size=50257)
+GPT = Workload(12, 768, 3072, 0.0, 16, 1024, n_head=12, vocab_size=50257, is_gpt=True)
+TRAINING |= {
+    "wide-512": Workload(8, 512, 16384, 0.0, batch_size=16, seq_len=1024, windows=3),
+    "wide-1024": Workload(4, 1024, 16384, 0.0, batch_size=8, seq_len=1024, windows=3),
+    "vocabulary": VOCABULARY,
+    "gpt": GPT,
+    "gpt-free": replace(GPT, options=("trainer.deterministic=false",)),
+    "gpt-short": replace(GPT, options=("trainer.compile=false",)),
+    "cpu-wide": replace(SMALL, n_layer=2, device="cpu", windows=8, window=3),
 }
 _SLOW = replace(PAPER, windows=3, window=5)
 LAYERS = {

@@ -10,13 +10,19 @@ from benchmarks.workloads import TRAINING
 from tests.inference.export.support import require_webgpu
 
 
-def test_the_benchmark_prints_a_row_for_the_trainer_and_its_baseline(lab, monkeypatch):
-    tiny = replace(TRAINING["cpu"], n_embd=8, n_neurons=16, seq_len=8, windows=1)
-    monkeypatch.setitem(TRAINING, "cpu", tiny)
-    [line] = rows(["cpu"], Plain, [f"data.path={lab.text}", "logger.mode=disabled"])
-    name, ours, theirs, ratio, _ = (cell.strip() for cell in line.strip("|").split("|"))
+@pytest.mark.parametrize("work", ["cpu", "gpt", "vocabulary"])
+def test_the_benchmark_prints_a_row_for_the_trainer_and_its_baseline(lab, monkeypatch, work):
+    sizes = {"n_layer": 1, "n_embd": 8, "n_head": 2, "n_neurons": 16, "batch_size": 2, "seq_len": 8}
+    tiny = replace(TRAINING[work], **sizes, windows=1, window=2, device="cpu")
+    monkeypatch.setitem(TRAINING, work, tiny)
+    monkeypatch.setattr(command, "ON_BYTES", replace(tiny, vocab_size=256))
+    monkeypatch.setattr(command.timing, "product_rate", lambda _: 1e5)
+    text = [f"data.path={lab.text}"] * (work == "cpu")
+    [line] = rows([work], Plain, [*text, "logger.mode=disabled"])
+    name, ours, theirs, ratio, floor, _ = (cell.strip() for cell in line.strip("|").split("|"))
     measured = float(theirs.removesuffix(" ms")) / float(ours.removesuffix(" ms"))
-    assert name == "cpu" and abs(measured - float(ratio[:-1])) < 0.01
+    assert name.startswith(work) and measured == pytest.approx(float(ratio[:-1]), 0.01, 0.01)
+    assert float(floor[:-1]) > 0
 
 
 def test_the_benchmark_prints_each_layout_beside_one_process(lab, monkeypatch):
