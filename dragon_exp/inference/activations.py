@@ -6,7 +6,7 @@ L is layers, T tokens and N neurons. Neuron i is number i mod n of head i div n.
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import psutil
 import torch
@@ -138,7 +138,7 @@ def _rows(model: Dragon, text: Text) -> Iterator[tuple[Tensor, ...]]:
         yield (firsts[:, None] + torch.arange(min(row, count - int(firsts[0])))).split(piece, 1)
 
 
-def _inputs(model: Dragon, text: Text, places: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+def _inputs(model: Dragon, text: Text, places: Tensor) -> tuple[Tensor, dict[str, Any]]:
     """The last token repeats to fill the last row."""
     device, places = next(model.parameters()).device, places.clamp(max=len(text.tokens) - 1)
     starts = {} if text.starts is None else {"starts": text.starts[places].to(device)}

@@ -28,7 +28,7 @@ def prefers_onednn() -> bool:
 def _suits_onednn(a: Tensor, b: Tensor) -> bool:
     is_large = a.shape[-2] * a.shape[-1] * b.shape[-1] >= LEAST_FOR_ONEDNN
     is_plain = type(a) is type(b) is Tensor and a.is_cpu and a.dtype == torch.float32
-    return is_large and is_plain and torch.backends.mkldnn.enabled and prefers_onednn()
+    return is_large and is_plain and bool(torch.backends.mkldnn.enabled) and prefers_onednn()
 
 
 def _by_onednn(a: Tensor, b: Tensor) -> Tensor:

@@ -82,7 +82,7 @@ def _write_folder(job: Job, spec: dict[str, Any]) -> None:
     """Store the config and spec, and drop what follows the checkpoint: those steps run again."""
     config, folder, checkpoint = job.config, job.folder, job.checkpoint
     earlier = folder.spec() if folder.spec_file.is_file() else {"id": secrets.token_hex(6)}
-    fork = fork_record(checkpoint) if checkpoint and job.starts_fork else earlier.get("fork")
+    fork: Any = fork_record(checkpoint) if checkpoint and job.starts_fork else earlier.get("fork")
     folder.write_config(config, {"id": earlier["id"], **({"fork": fork} if fork else {}), **spec})
     if fork and job.starts_fork and fork["run"]:
         copy_rows(RunFolder(Path(fork["run"])).metrics_file, folder.metrics_file, fork["step"])

@@ -125,7 +125,8 @@ def _quietly() -> Iterator[None]:
 def _einsum(equation: str, tensors: Sequence[Any], path: Sequence[int] | None = None) -> Any:
     """The layer's two products as MatMul, since ONNX's Einsum does not broadcast the heads."""
     if equation == "btd,hdn->bhtn":
-        return op.MatMul(op.Unsqueeze(tensors[0], op.Constant(value_ints=[1])), tensors[1])
+        head_axis: Any = op.Constant(value_ints=[1])
+        return op.MatMul(op.Unsqueeze(tensors[0], head_axis), tensors[1])
     if equation == "bhtd,hdn->bhtn":
         return op.MatMul(*tensors)
     return op.Einsum(*tensors, equation=equation)

@@ -124,7 +124,7 @@ def describe_neuron(unit: Unit, traces: Traces, text: Text, head_size: int) -> d
 
 def passages(trace: Tensor, text: Text) -> list[dict[str, Any]]:
     """The text around the highest values of `trace` [T]. No passage has another's peak."""
-    left, found, pieces = trace.clone(), [], text.pieces
+    left, found, pieces = trace.clone(), list[dict[str, Any]](), text.pieces
     while len(found) < _PASSAGES and left.max() > 0:
         peak = int(left.argmax())
         start = peak - _tokens_within(pieces[max(0, peak - _BEFORE) : peak][::-1], _BEFORE)

@@ -57,7 +57,7 @@ class Responses:
         self.model, self.word, self.correlations = model, word, correlations
         neurons = correlations.shape[-1]
         best = correlations[X].flatten().topk(min(_SHOWN, neurons)).indices.tolist()
-        units = [(X, *divmod(place, neurons)) for place in best]
+        units = [(X, place // neurons, place % neurons) for place in best]
         self.neurons: list[Unit] = [unit for unit in units if correlations[unit] > 0]
         layers = () if why_no_synapses(model) else range(1, model.n_layer)
         self.ends = [(self._best(G, layer - 1), self._best(X, layer)) for layer in layers]
