@@ -1,6 +1,5 @@
 """Read the file of `generate --prompts`."""
 
-import re
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ from dragon_exp.data.config import TextConfig
 from dragon_exp.data.reading.formats.csv_records import csv_records, has_fields
 from dragon_exp.data.reading.formats.files import format_of, refuse_wrong_encoding, text_blocks
 from dragon_exp.data.reading.formats.json_records import json_records
-from dragon_exp.data.reading.report import Report, say
+from dragon_exp.data.reading.report import Report, advising_no_keys, say
 from dragon_exp.errors import UsageError
 
 MOST_BYTES = 2**28
@@ -25,14 +24,9 @@ def read_prompts(name: str) -> list[str | list[Message]]:
         raise UsageError(f"--prompts {name} is not a file. Name one with a prompt on each line.")
     if file.stat().st_size > MOST_BYTES:
         raise UsageError(f"--prompts {name} has over {MOST_BYTES:,} bytes. Split it.")
-    try:
+    with advising_no_keys("Save the file as UTF-8."):
         prompts = _read(file, report)
         refuse_wrong_encoding(report, _ENCODING)
-    except UsageError as error:  # the readers advise keys of `data`, which do not apply here
-        problem, *advice = re.split(r"(?<=\.) (?=[A-Z])", str(error))
-        kept = [each for each in advice if "data." not in each]
-        kept += ["Save the file as UTF-8."] * ("data.encoding" in str(error))
-        raise UsageError(" ".join([problem, *kept])) from None
     for note in report.notes():
         say(note)
     if not prompts:

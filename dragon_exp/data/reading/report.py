@@ -1,6 +1,7 @@
 """What reading tells the user: how far it is, and what it has replaced or left out."""
 
 import logging
+import re
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -10,6 +11,7 @@ from contextvars import ContextVar
 from rich import progress
 from rich.console import Console
 
+from dragon_exp.errors import UsageError
 from dragon_exp.runs.console import log
 
 LINE_SECONDS = 30  # between two lines of progress, where there is no terminal to draw a bar on
@@ -76,3 +78,15 @@ def showing_progress(report: Report, size: int | None) -> Iterator[Callable[[int
             yield update
     else:
         yield update
+
+
+@contextmanager
+def advising_no_keys(encoding_advice: str) -> Iterator[None]:
+    """For a file that is not a run's data: drop the readers' advice on keys of `data`."""
+    try:
+        yield
+    except UsageError as error:
+        problem, *advice = re.split(r"(?<=\.) (?=[A-Z])", str(error))
+        kept = [each for each in advice if "data." not in each]
+        kept += [encoding_advice] * ("data.encoding" in str(error))
+        raise UsageError(" ".join([problem, *kept])) from None

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from dragon_exp.config.paths import user_path
 from dragon_exp.data.config import check_encoding
 from dragon_exp.data.reading.formats.json_records import json_lines
+from dragon_exp.data.reading.report import advising_no_keys
 from dragon_exp.errors import UsageError, require_unicode
 
 _EXAMPLE = '{"prompt": "2+2=", "choices": ["3", "4"], "answer": 1}'
@@ -23,7 +24,8 @@ def read_questions(name: str, key: str, encoding: str | None = None) -> list[Que
         problem = "is not a file" if path.exists() else "does not exist"
         raise UsageError(f"{key}: {name} {problem}. Name a file with lines such as {_EXAMPLE}.")
     check_encoding(encoding := encoding or "utf-8-sig")
-    questions = [_question(record, where) for where, record in json_lines(path, encoding)]
+    with advising_no_keys("Save the file as UTF-8, or give eval its --encoding."):
+        questions = [_question(record, where) for where, record in json_lines(path, encoding)]
     if not questions:
         raise UsageError(f"{name} has no question. Give it lines such as {_EXAMPLE}.")
     return questions

@@ -139,6 +139,8 @@ def test_bad_questions_and_flags_are_refused(shared_lab, file, capsys):
         assert message in found and "line 2" in found
     assert "has no prompt" in error("--choices", write_questions(file, [{"question": "?"}]))
     assert "has no question" in error("--choices", write_questions(file, []))
+    file.write_text("// notes")
+    assert error("--choices", file).endswith("Correct or remove that record.\n")
 
 
 @pytest.mark.parametrize(
