@@ -45,7 +45,7 @@ class Node:
         return bool(getattr(self, key) != getattr(type(self)(), key))
 
     def load(self) -> Any:
-        return pkgutil.resolve_name(self.implementation)
+        return pkgutil.resolve_name(":".join(self.implementation.rsplit(".", 1)))
 
     def check(self, config: "Config") -> None:
         """Raise `UsageError` if this node's keys do not fit each other or the rest of `config`."""

@@ -98,9 +98,14 @@ def test_each_row_of_a_padded_batch_gives_what_it_would_alone(export_lab, case):
 def test_it_loads_in_a_narrow_dtype_and_keeps_its_state_wide(export_lab, case, dtype):
     folder, tokens = exported(export_lab, case, "hf"), torch.tensor([list(PROMPT.encode())])
     model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True, dtype=dtype)
-    output, expected = model(tokens, use_cache=True), dragon_exp.load(folder).model(tokens)
+    output, ours = model(tokens, use_cache=True), dragon_exp.load(folder).model
+    expected = ours(tokens)
+    for weight in ours.parameters():
+        weight.data.copy_(weight.to(dtype))
+    with torch.autocast("cpu", dtype):
+        usual_error = (ours(tokens) - expected).norm()
     assert model.get_input_embeddings().weight.dtype == dtype
-    assert (output.logits - expected).norm() < 0.05 * expected.norm()
+    assert (output.logits - expected).norm() < min(2 * usual_error, 0.1 * expected.norm())
     assert case == "gpt" or {x.dtype for x in output.cache.state.layers} == {torch.float32}
 
 
@@ -234,7 +239,14 @@ def test_a_model_that_reads_no_text_is_refused(folder, tmp_path):
 @pytest.mark.slow
 def test_a_module_of_ones_own_exports(lab, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples" / "language_model")
-    run = hf.train(lab, "model=custom", "model._target_=gated_conv.GatedConv", "+model.width=8")
+    run = hf.train(
+        lab,
+        "model=custom",
+        "model._target_=gated_conv.GatedConv",
+        "+model.width=8",
+        "+model.depth=1",
+        "+model.kernel=3",
+    )
     model, _ = load(export(run.path, lab.folder / "out", "hf", "--trust-code"))
     tokens, trained = torch.tensor([list(b"dragon")]), dragon_exp.load(run.path, trust_code=True)
     torch.testing.assert_close(model(tokens).logits, trained.model(tokens))
