@@ -67,7 +67,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     given = {key: value for key, value in keys.items() if value is not None}
     if options.by_position:
         return _by_position(stored, given, options)
-    from dragon_exp.inference.evaluate import evaluate
+    from dragon_exp.inference.evaluation.loss import evaluate
 
     return evaluate(
         stored, options.device, options.data, given, options.trust_code, options.overrides
@@ -103,7 +103,7 @@ def _choices(stored: StoredModel, options: argparse.Namespace) -> dict[str, Any]
     from dragon_exp.tasks.lm.questions import read_questions
 
     questions = read_questions(options.choices, "--choices", options.encoding)[: options.limit]
-    from dragon_exp.inference.scoring import answer, scorer_of
+    from dragon_exp.inference.evaluation.scoring import answer, scorer_of
     from dragon_exp.inference.trained import open_trained
 
     trained = open_trained(stored, options.device, options.trust_code)
@@ -120,8 +120,8 @@ def _tasks(stored: StoredModel, options: argparse.Namespace) -> dict[str, Any]:
         raise UsageError(f"--include-path {folder} is no folder. Name one with tasks' YAML files.")
     if importlib.util.find_spec("lm_eval") is None:
         raise UsageError("--tasks needs lm-eval. In the checkout: pip install '.[eval]'")
-    from dragon_exp.inference.harness import HarnessModel, find_tasks, run_tasks
-    from dragon_exp.inference.scoring import scorer_of
+    from dragon_exp.inference.evaluation.harness import HarnessModel, find_tasks, run_tasks
+    from dragon_exp.inference.evaluation.scoring import scorer_of
     from dragon_exp.inference.trained import open_trained
 
     manager = find_tasks(names, folder or None)
@@ -135,7 +135,7 @@ def _by_position(
 ) -> dict[str, Any]:
     beside = options.beside or []
     runs = [stored, *map(find_stored, beside)]
-    from dragon_exp.inference.by_position import by_position
+    from dragon_exp.inference.evaluation.by_position import by_position
 
     reports = by_position(
         runs,
@@ -151,7 +151,7 @@ def _by_position(
     for report, name in zip(reports, names if len({*names}) == len(names) else given, strict=True):
         report["name"] = one_line(name)
     if options.plot:
-        from dragon_exp.inference.position_chart import draw  # imports matplotlib
+        from dragon_exp.inference.evaluation.position_chart import draw  # imports matplotlib
 
         write_output(options.plot, draw(reports, Path(options.plot).suffix[1:].lower()))
     return reports[0] | {"beside": reports[1:], "plot": options.plot}

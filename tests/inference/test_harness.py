@@ -42,8 +42,8 @@ def write_tasks(folder, repeats=1):
 
 
 def adapter(run):
-    from dragon_exp.inference.harness import HarnessModel
-    from dragon_exp.inference.scoring import scorer_of
+    from dragon_exp.inference.evaluation.harness import HarnessModel
+    from dragon_exp.inference.evaluation.scoring import scorer_of
 
     trained = dragon_exp.load(run.path)
     return HarnessModel(trained, scorer_of(trained, None, 3))

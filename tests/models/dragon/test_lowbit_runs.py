@@ -8,7 +8,7 @@ from safetensors import safe_open
 
 import dragon_exp
 from dragon_exp import UsageError
-from dragon_exp.inference.evaluate import evaluate
+from dragon_exp.inference.evaluation.loss import evaluate
 from dragon_exp.inference.export import export
 from dragon_exp.models.dragon.lowbit.config import MATRICES
 from dragon_exp.runs.stored import find_stored
