@@ -11,6 +11,7 @@ import psutil
 import torch
 
 from dragon_exp.hardware.devices import reset_peak_memory, this_machine, wait_for
+from dragon_exp.hardware.heap import return_freed_memory
 
 MIB = 2**20
 
@@ -44,7 +45,9 @@ def release_memory(device: torch.device | str | None = None) -> MemoryUsage:
     device = torch.device(device or this_machine().accelerator)
     gc.collect()
     wait_for(device)
-    if device.type != "cpu":
+    if device.type == "cpu":
+        return_freed_memory()
+    else:
         torch.get_device_module(device).empty_cache()
     return memory_usage(device)
 

@@ -12,6 +12,7 @@ import dragon_exp
 from dragon_exp import RunError, UsageError
 from dragon_exp.config.custom import Custom
 from dragon_exp.hardware.devices import this_machine
+from dragon_exp.hardware.heap import keep_freed_memory
 from dragon_exp.hardware.memory import MemoryMeter
 from dragon_exp.launch.check_config import check_config
 from dragon_exp.launch.local_ranks import fit_on_ranks
@@ -77,8 +78,9 @@ def test_the_meter_counts_what_is_kept_and_what_passes(device):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_memory_is_reported_and_released(device):
+    keep_freed_memory()  # as after a run, which keeps blocks of this size
     before = dragon_exp.release_memory(device)
-    cycle = [torch.ones(2**25, device=device)]
+    cycle = [torch.ones(2**22, device=device) for _ in range(8)]
     cycle.append(cycle)
     during = dragon_exp.memory_usage(device)
     del cycle
