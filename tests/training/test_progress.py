@@ -1,5 +1,7 @@
 import sys
 
+import rich
+
 
 def test_plain_lines_off_a_terminal(lab, capsys):
     run = lab.train()
@@ -10,6 +12,7 @@ def test_plain_lines_off_a_terminal(lab, capsys):
 
 
 def test_a_bar_on_a_terminal(lab, capsys, monkeypatch):
+    rich.reconfigure()  # rich's shared console, made off a terminal, would draw no bar
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     monkeypatch.setenv("TERM", "xterm")
     lab.train()

@@ -9,6 +9,7 @@ from datetime import timedelta
 from typing import Any
 
 from lightning.pytorch import Trainer
+from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from dragon_exp.runs.console import log
@@ -31,7 +32,7 @@ class ProgressReport(StepCallback):
         self._has_other_bar = trainer.progress_bar_callback is not None
         if sys.stdout.isatty() and not self._has_other_bar:
             columns = (MofNCompleteColumn(), BarColumn(20), TextColumn("{task.description}"))
-            self.bar = Progress(*columns, transient=True, refresh_per_second=4)
+            self.bar = Progress(*columns, console=Console(), transient=True, refresh_per_second=4)
             total = self.module.config.trainer.max_steps
             self._task = self.bar.add_task("starting", total=total, completed=self.module.step)
             self.bar.start()
