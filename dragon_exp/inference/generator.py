@@ -17,7 +17,7 @@ from dragon_exp.errors import UsageError, require_unicode
 from dragon_exp.inference.limits import Request
 from dragon_exp.models.contracts import Stateful, conventions_of, offers
 from dragon_exp.tasks.lm.completion import Completion, Prompt, Stop, Writer
-from dragon_exp.tasks.lm.contexts import Context, new_context
+from dragon_exp.tasks.lm.contexts import Context, default_window, new_context
 from dragon_exp.tasks.lm.generation import Sampling
 
 Given = str | list[Message]  # a text to continue, or a conversation to answer
@@ -43,9 +43,7 @@ class TextGenerator:
     ) -> None:
         self.tokenizer, self.request, self.conventions = tokenizer, request, conventions_of(model)
         self.separator = unescape(getattr(data, "separator", ""))
-        window = request.window or self.conventions.window
-        if window is None and not offers(model, Stateful):
-            window = data.seq_len or self.conventions.most_tokens
+        window = request.window or default_window(model, data.seq_len)
         self.conventions.check_length(window or 0, "The window")
         self.writer = Writer(
             model, tokenizer, request.tokens, sampling, window, precision, request.samples

@@ -6,7 +6,7 @@ layers alone.
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -92,7 +92,7 @@ class GPT(StagedModel):
 
     def compile_layers(self) -> None:
         for block in self.blocks:
-            vars(block)["compiles"] = True
+            cast(Block, block).compiles = True
 
     def head_modules(self) -> Sequence[nn.Module]:
         return [self, self.lm_head]

@@ -8,7 +8,8 @@ from dragon_exp.errors import UsageError
 from dragon_exp.inference.trained import Trained
 from dragon_exp.models.contracts import conventions_of
 from dragon_exp.tasks.lm.choices import accuracies, encode_questions
-from dragon_exp.tasks.lm.likelihood import BATCH_SIZE, Scorer, default_window
+from dragon_exp.tasks.lm.contexts import default_window
+from dragon_exp.tasks.lm.likelihood import BATCH_SIZE, Scorer
 from dragon_exp.tasks.lm.questions import Question
 
 
@@ -20,7 +21,7 @@ def scorer_of(trained: Trained, window: int | None, batch_size: int | None) -> S
     return Scorer(
         model,
         trained.tokenizer.vocab_size,
-        window or default_window(model, config),
+        window or default_window(model, config.data.seq_len),
         trained.precision,
         batch_size or BATCH_SIZE,
         trained_on=None if config.task.carries_state else config.data.seq_len,

@@ -25,6 +25,7 @@ from dragon_exp.inference.inspection.neurons import (
 )
 from dragon_exp.models.dragon.mixers.linear import LinearMixer
 from dragon_exp.models.dragon.model import Dragon
+from dragon_exp.models.dragon.passes import log_decays
 
 _SHOWN = 4  # neurons, and synapses, for a word
 _CANDIDATES = 16  # neurons at each end of the synapses that are tried in a layer
@@ -99,7 +100,8 @@ class Responses:
     def _synapse(self, r: float, source: Unit, target: Unit, traces: Traces) -> dict[str, Any]:
         word, text = self.word, self.word.text
         writes = traces.of([source])[0] * self._keys([target], traces)[0]
-        decay = float(_decays(self.model)[target[2] // self.model.head_size])
+        logs, head = log_decays(self.model), target[2] // self.model.head_size
+        decay = 1.0 if logs is None else logs[head].exp().item()
         held, strength = [], 0.0
         for write, is_first in zip(writes.tolist(), text.is_first.tolist(), strict=True):
             strength = write if is_first else decay * strength + write
@@ -125,10 +127,3 @@ def why_no_synapses(model: Dragon) -> str | None:
             f"{name or type(model.mixer).__name__}."
         )
     return "A synapse joins two layers, and this model has one." if model.n_layer < 2 else None
-
-
-def _decays(model: Dragon) -> Tensor:
-    """Each head's γ."""
-    if model.decay == "learned":
-        return model.decay_logit.detach().sigmoid()
-    return torch.ones(model.n_head) if model.decay == "none" else (-model.slopes).exp()

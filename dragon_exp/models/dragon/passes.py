@@ -55,7 +55,7 @@ class Pass:
         self.rotation: Any = rotation(
             start, length, share.neurons, model.head_size, model.options.rope_base, v
         )
-        self.log_decay = self._log_decay()
+        self.log_decay = log_decays(model)
         self.dropouts = {} if keys is None else self._dropouts(keys, depths, length, start)
         self.lowbit = layer_options(model.quant, share)
 
@@ -146,14 +146,6 @@ class Pass:
             matrices = tuple([m.to(wide(m.dtype)) for m in matrices])
         return matrices, rounded
 
-    def _log_decay(self) -> Tensor | None:
-        model = self.model
-        heads = slice(model.share.heads.start, model.share.heads.stop)
-        if model.decay == "learned":
-            logit = model.share.replicate(model.decay_logit)
-            return F.logsigmoid(logit.to(wide(logit.dtype)))[heads]
-        return None if model.decay == "none" else -model.slopes[heads]
-
     def _dropouts(
         self, keys: Tensor, depths: range, length: int, start: Tensor | int
     ) -> dict[int, dropout.Dropout]:
@@ -165,6 +157,15 @@ class Pass:
         units = dropout.unit_keys(heads[:, None] * model.head_size + neurons)
         tokens = dropout.token_keys(keys, sites[:, None], length, start).unbind()
         return {d: dropout.Dropout(model.dropout, tokens[i], units) for i, d in enumerate(depths)}
+
+
+def log_decays(model: Any) -> Tensor | None:
+    """log γ for each of a Dragon's heads on this rank. None is no decay."""
+    heads = slice(model.share.heads.start, model.share.heads.stop)
+    if model.decay == "learned":
+        logit = model.share.replicate(model.decay_logit)
+        return F.logsigmoid(logit.to(wide(logit.dtype)))[heads]
+    return None if model.decay == "none" else -model.slopes[heads]
 
 
 def _call_layer(model: Any, v: Tensor, layer: Layer, state: LayerState) -> Any:

@@ -16,7 +16,8 @@ from dragon_exp.errors import UsageError
 from dragon_exp.models.base import evaluating
 from dragon_exp.models.contracts import conventions_of
 from dragon_exp.tasks.lm.config import ChoicesConfig
-from dragon_exp.tasks.lm.likelihood import Pair, Scorer, default_window
+from dragon_exp.tasks.lm.contexts import default_window
+from dragon_exp.tasks.lm.likelihood import Pair, Scorer
 from dragon_exp.tasks.lm.questions import Question, read_questions
 from dragon_exp.tasks.lm.samples import weights_to_copy, whole_model
 from dragon_exp.training.callbacks.averaging import averaged_weights
@@ -97,7 +98,7 @@ class Choices(StepCallback):
     def _answer(self, model: nn.Module) -> Any:
         config, tokenizer = self.module.config, _tokenizer(self.module.batches.dataset)
         self._pairs = self._pairs or encode_questions(self.questions, tokenizer, config)
-        window = self.config.window or default_window(model, config)
+        window = self.config.window or default_window(model, config.data.seq_len)
         scorer = Scorer(
             model, tokenizer.vocab_size, window, config.trainer.precision, self.config.batch_size
         )

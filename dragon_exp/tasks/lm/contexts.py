@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dragon_exp.models.contracts import Cached, Replayable, State, Stateful, offers
+from dragon_exp.models.contracts import Cached, Replayable, State, Stateful, conventions_of, offers
 
 PREFILL = 1024  # prompt tokens read at once
 
@@ -93,6 +93,14 @@ class _FixedState(_State):
         fresh = self.model.initial_state(self.rows)
         torch._foreach_copy_(self._state.layers, fresh.layers)
         self._state.position.fill_(fresh.position)
+
+
+def default_window(model: object, seq_len: int | None) -> int | None:
+    """How far back a model that trained on rows of `seq_len` sees. None is the whole text."""
+    conventions = conventions_of(model)
+    if conventions.window or offers(model, Stateful):
+        return conventions.window
+    return seq_len or conventions.most_tokens
 
 
 def new_context(model: object, rows: int, device: torch.device) -> Context:

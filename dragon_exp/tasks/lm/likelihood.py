@@ -7,10 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from dragon_exp.config.schema import Config
 from dragon_exp.data.contracts import IGNORE
 from dragon_exp.hardware.devices import autocast
-from dragon_exp.models.contracts import Stateful, conventions_of, offers
+from dragon_exp.models.contracts import Stateful, offers
 from dragon_exp.runs.console import log
 from dragon_exp.tasks.lm.contexts import PREFILL
 
@@ -28,14 +27,6 @@ class _Row(NamedTuple):
     pair: int
     tokens: list[int]
     scored: int  # how many of the last tokens
-
-
-def default_window(model: nn.Module, config: Config) -> int | None:
-    """How far back a model sees, as in `generate`. None is the whole text."""
-    conventions = conventions_of(model)
-    if conventions.window or offers(model, Stateful):
-        return conventions.window
-    return config.data.seq_len or conventions.most_tokens
 
 
 @dataclass
