@@ -28,6 +28,10 @@ OWN = f"--config-dir {shlex.quote(str(ROOT / 'examples' / 'image_classifier'))}"
         ("dragon-exp -m optimizer=sgd,adamw seed=0,1 optimizer.mom", "optimizer.momentum="),
         ("dragon-exp ++trainer.max_st", "++trainer.max_steps="),
         ("dragon-exp trainer.precision=b", "trainer.precision=bf16"),
+        (
+            "dragon-exp trainer.compile=",
+            "trainer.compile=auto trainer.compile=false trainer.compile=true",
+        ),
         ("dragon-exp memory.lean=", "memory.lean=false memory.lean=true"),
         (f"dragon-exp {OWN} experiment=shap", "experiment=shapes"),
         (f"dragon-exp {OWN} experiment=shapes model.w", "model.width="),

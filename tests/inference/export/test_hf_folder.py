@@ -104,8 +104,9 @@ def test_it_loads_in_a_narrow_dtype_and_keeps_its_state_wide(export_lab, case, d
         weight.data.copy_(weight.to(dtype))
     with torch.autocast("cpu", dtype):
         usual_error = (ours(tokens) - expected).norm()
+    most = 0.1 if (case, dtype) == ("learned", torch.bfloat16) else 0.05  # that one errs by 7%
     assert model.get_input_embeddings().weight.dtype == dtype
-    assert (output.logits - expected).norm() < min(2 * usual_error, 0.1 * expected.norm())
+    assert (output.logits - expected).norm() < min(2 * usual_error, most * expected.norm())
     assert case == "gpt" or {x.dtype for x in output.cache.state.layers} == {torch.float32}
 
 

@@ -160,6 +160,19 @@ def test_each_validation_logs_what_eval_gives(lab, shared_lab, file, command, la
         assert run.series(f"val/choices/{key}")[12] == report[key]
 
 
+def test_the_callbacks_window_and_batch_size_shape_what_the_model_reads(lab, file, monkeypatch):
+    shapes, read = [], likelihood.Scorer._logits
+
+    def noting(scorer, inputs):
+        shapes.append(inputs.shape)
+        return read(scorer, inputs)
+
+    monkeypatch.setattr(likelihood.Scorer, "_logits", noting)
+    keys = ["callbacks=choices", "callbacks.samples=null", f"callbacks.choices.path={file}"]
+    lab.train(*keys, "callbacks.choices.window=5", "callbacks.choices.batch_size=3")
+    assert [max(sizes) for sizes in zip(*shapes, strict=True)] == [3, 5]
+
+
 def test_a_run_with_bad_questions_does_not_start(lab):
     for more, message in (
         ([], "needs a file"),
