@@ -56,8 +56,9 @@ _SLOW = replace(PAPER, windows=3, window=5)
 LAYERS = {
     "plus": replace(PAPER, options=("model.mixer=gated", "model.shifted_heads=2")),
     "gelu": replace(_SLOW, options=("model.activation=gelu",)),
-    "rwkv8": replace(_SLOW, options=("model.mixer=rwkv8",), lean=True, window=2),
-    **{f"mamba{i}": replace(_SLOW, options=(f"model.mixer=mamba{i}",)) for i in (1, 2, 3)},
+    "rwkv8": replace(_SLOW, options=("model.mixer=rwkv8",), lean=True, window=1),
+    "mamba1": replace(_SLOW, options=("model.mixer=mamba1",), window=1),
+    **{f"mamba{i}": replace(_SLOW, options=(f"model.mixer=mamba{i}",)) for i in (2, 3)},
 }
 TRAINING |= LAYERS
 _HOST_BOUND = Workload(4, 256, 4096, 0.0, batch_size=32, seq_len=256, windows=10, window=50)

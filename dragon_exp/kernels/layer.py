@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dragon_exp.kernels.dropout import Dropout
+from dragon_exp.kernels.recent import Recent
 
 ROTARY_BASE = 65536.0
 NORM_EPS = 1e-5
@@ -46,6 +47,7 @@ class Operands(NamedTuple):
     # ℓ [B, H, T], fp32 or wider, in place of `log_decay`: ρ ← e^ℓ ρ before a token reads it.
     gate: Tensor | None = None
     shifted: int = 0  # on this many of the last heads, a token's key is the query before it
+    recent: Recent | None = None  # if given, one token writes here, and the state stays as it is
 
 
 # The neurons' part of a layer: (v, operands, state) -> (concat_heads(g) · decoder, state)

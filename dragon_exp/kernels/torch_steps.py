@@ -12,6 +12,7 @@ from dragon_exp.kernels import decays, rounding
 from dragon_exp.kernels.dropout import keep_mask
 from dragon_exp.kernels.layer import NORM_EPS, Operands, norm, rope, wide
 from dragon_exp.kernels.products import add_matmul_, matmul, product, project
+from dragon_exp.kernels.recent import Recent, keys_of
 
 # The sum of a few outer products in each chunk: leftᵀ · right, of [..., r, i] and [..., r, j].
 Outer = tuple[Tensor, Tensor]
@@ -142,9 +143,33 @@ def token(
     v: Tensor, operands: Operands, before: tuple[Tensor, ...], after: tuple[Tensor, ...]
 ) -> Tensor:
     v = v.to(operands.encoder.dtype)
-    x = torch.bmm(v.expand(len(operands.encoder), *v.shape), operands.encoder).relu_()  # [H, B, n]
+    x = encode_token(v, operands)
+    q = rope(x.to(before[0].dtype), operands.rotation).transpose(0, 1)[:, :, None]
+    if operands.recent is None:
+        a = _read_and_write(q, v, operands, before, after)
+    else:
+        a = _read_and_defer(q, v, operands, before[0], operands.recent)
+    if operands.sum_over_head is not None:
+        a = operands.sum_over_head(a)
+    return emit_token(a, x, operands)
+
+
+def encode_token(v: Tensor, operands: Operands) -> Tensor:
+    """x [H, B, n], from v [B, D]."""
+    encoder = operands.encoder
+    return torch.bmm(v.to(encoder.dtype).expand(len(encoder), *v.shape), encoder).relu_()
+
+
+def emit_token(a: Tensor, x: Tensor, operands: Operands) -> Tensor:
+    """The output [B, D], from a [B, H, 1, D] and x [H, B, n]."""
+    g = torch.bmm(norm(a)[:, :, 0].transpose(0, 1).to(x.dtype), operands.encoder_v).relu_().mul_(x)
+    return g.transpose(0, 1).flatten(1) @ operands.decoder
+
+
+def _read_and_write(
+    q: Tensor, v: Tensor, operands: Operands, before: tuple[Tensor, ...], after: tuple[Tensor, ...]
+) -> Tensor:
     rho, shifted = before[0], operands.shifted
-    q = rope(x.to(rho.dtype), operands.rotation).transpose(0, 1)[:, :, None]
     key = torch.cat((q.mT[:, :-shifted], before[1][:, -shifted:]), dim=1) if shifted else q.mT
     if operands.gate is not None:
         rho = torch.mul(rho, operands.gate.exp()[..., None], out=after[0])
@@ -154,10 +179,24 @@ def token(
         after[0].mul_(operands.log_decay.exp()[:, None, None])
     if len(after) > 1:
         after[1].copy_(q.mT)
-    if operands.sum_over_head is not None:
-        a = operands.sum_over_head(a)
-    g = torch.bmm(norm(a)[:, :, 0].transpose(0, 1).to(x.dtype), operands.encoder_v).relu_().mul_(x)
-    return g.transpose(0, 1).flatten(1) @ operands.decoder
+    return a
+
+
+def _read_and_defer(
+    q: Tensor, v: Tensor, operands: Operands, rho: Tensor, recent: Recent
+) -> Tensor:
+    count, room = recent.count, recent.values.shape[1]
+    now = recent.clock.index_select(2, count) + (0 if operands.gate is None else operands.gate)
+    is_waiting = torch.arange(room, device=q.device) < count
+    weights = torch.where(is_waiting, (now - recent.written_at).exp(), 0).to(q.dtype)
+    scores = (q @ keys_of(recent, room, operands.shifted).to(q.dtype).mT) * weights[:, :, None]
+    a = (q @ rho) * now.exp().to(q.dtype)[..., None] + scores @ recent.values[:, None].to(q.dtype)
+    recent.queries.index_copy_(2, count + 1, q.to(v.dtype))
+    recent.values.index_copy_(1, count, v[:, None])
+    recent.written_at.index_copy_(2, count, now)
+    decay = 0 if operands.log_decay is None else operands.log_decay[:, None]
+    recent.clock.index_copy_(2, count + 1, now + decay)
+    return a
 
 
 def cross_entropy_(logits: Tensor, targets: Tensor, vocab: int, gradient: bool) -> Tensor:

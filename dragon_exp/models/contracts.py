@@ -148,6 +148,25 @@ class Replayable(Stateful, Protocol):
         """A block in which the weights do not change, so that casts of them may be kept."""
 
 
+class Deferred(Protocol):
+    """Advances a state by single tokens, and holds their writes back to add several at once."""
+
+    def make_room(self) -> None:
+        """Call this before each `advance_`, and before each replay of one."""
+
+    def advance_(self, token: Tensor) -> Tensor:
+        """The logits after one token a row."""
+
+    def flush(self) -> None:
+        """Bring the state up to date."""
+
+
+@runtime_checkable
+class Deferring(Replayable, Protocol):
+    def deferred_writes(self, state: State) -> Deferred | None:
+        """None if it would not be faster than the model's own `advance_`."""
+
+
 @runtime_checkable
 class Cached(Protocol):
     """A cache that grows with the text, such as attention's keys and values, for generation."""

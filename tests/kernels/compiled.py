@@ -16,6 +16,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from dragon_exp.kernels import chunks
+from dragon_exp.kernels.recent import new_recent
 from dragon_exp.kernels.triton import gpu, steps, tiles
 from tests.kernels import token_loop
 from tests.kernels.test_kernel_names import KERNELS
@@ -51,7 +52,10 @@ def launch_every_kernel():
     for case in (stock._replace(length=1, p=0, parts=1), both._replace(length=1, p=0, parts=2)):
         with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
             leaves = token_loop.leaves_of(case, dtype=torch.float32)
-            chunks.neurons(*token_loop.arguments(case, leaves, True), fused=True)
+            v, operands, state = token_loop.arguments(case, leaves, True)
+            waiting = new_recent(state[0], torch.tensor([0]), 32, torch.bfloat16)
+            for recent in (None, waiting):
+                chunks.neurons(v, operands._replace(recent=recent), state, fused=True)
     v = torch.zeros(16, 256)
     steps.residual_backward(steps.residual(v, v), v, v)
     logits = torch.zeros(2, 50304, dtype=torch.bfloat16)

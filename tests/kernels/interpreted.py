@@ -3,7 +3,7 @@
     TRITON_INTERPRET=1 python -m tests.kernels.interpreted quick
 
 Triton's interpreter has no bf16 and no inline assembly. So most checks run in fp32 on the tiles of
-half precision, and three functions are replaced by their meaning.
+half precision, and the functions in assembly are replaced by their meaning.
 """
 
 import sys
@@ -32,6 +32,7 @@ def replace_assembly():
         return tl.cos(angle), tl.sin(angle)
 
     neurons.cos_sin = token.cos_sin = cos_sin
+    token.gdc_wait = token.gdc_launch_dependents = lambda: None  # kernels run one by one here
     neurons._divide = lambda a, b: a / b
     neurons._add_unless_nan = lambda a, b: tl.where(b != b, 0.0, a + b)
 
@@ -65,6 +66,7 @@ def check(case, bound=1e-4, autocast=None):
 def check_tokens(case, in_place):
     print(case, "by token", flush=True)
     token_loop.check_pieces_make_one_pass(case, True, "cpu", in_place)
+    token_loop.check_deferred_writes(case, True, "cpu")
 
 
 def check_residual():
@@ -103,6 +105,7 @@ def quick():
         check(small._replace(levels=7, coded=True), 5e-3)
         check(small, 2e-2, torch.float16)
         check_tokens(small._replace(rows=2), in_place=True)
+        check_tokens(small._replace(rows=3, decay="constant", shifted=0, parts=1), in_place=False)
         check_residual()
         check_cross_entropy(vocab=37, padded=64)
         check_cross_entropy(vocab=16411, padded=16448)

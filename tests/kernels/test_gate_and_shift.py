@@ -20,6 +20,7 @@ from tests.kernels.token_loop import (
     arguments,
     assert_within,
     attend_at_once,
+    check_deferred_writes,
     check_pieces_make_one_pass,
     errors,
     exact,
@@ -116,6 +117,13 @@ def test_half_precision_error_is_at_most_twice_plain_torchs(fused, device, dtype
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.parts])
 def test_single_tokens_and_short_calls_make_one_pass(fused, device, in_place, name):
     check_pieces_make_one_pass(CASES[name], fused, device, in_place)
+
+
+@fast
+@pytest.mark.parametrize("autocast", [None, torch.bfloat16])
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.parts])
+def test_deferred_writes_make_one_pass(fused, device, autocast, name):
+    check_deferred_writes(CASES[name], fused, device, autocast)
 
 
 @fast

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-from dragon_exp.kernels import chunks, dropout, layer, rounding
+from dragon_exp.kernels import chunks, dropout, layer, recent, rounding
 from dragon_exp.kernels.layer import LowBit, Operands, norm, rope
 from dragon_exp.kernels.rounding import straight_through
 
@@ -219,3 +219,28 @@ def check_pieces_make_one_pass(case, fused, device, in_place):
         elif last - first == 1 and all(part.is_contiguous() for part in before):
             assert all(new is old for new, old in zip(state, before, strict=True))
     assert_within(1e-4, outputs_of(torch.cat(outs, 1), state), expected)
+
+
+@torch.no_grad()
+def check_deferred_writes(case, fused, device, autocast=None, length=7, room=4):
+    """Tokens that wait in a `Recent`, which is folded when it is full and at the end."""
+    case = case._replace(length=length, p=0)
+    expected = outputs_of(*oracle(*arguments(case, leaves_of(case))))
+    leaves = leaves_of(case, device, torch.float32)
+    state, outs = arguments(case, leaves)[2], []
+    count = torch.zeros(1, dtype=torch.long, device=device)
+    waiting = recent.new_recent(state[0], count, room, autocast or torch.float32)
+    for t in range(length):
+        if t % room == 0 and len(state) > 1:
+            waiting.queries[:, :, 0] = state[1][..., 0]
+        piece = leaves | {"v": leaves["v"][:, t : t + 1]}
+        if "gate" in leaves:
+            piece["gate"] = leaves["gate"][..., t : t + 1]
+        v, operands, _ = arguments(case, piece, fused, START + t)
+        count.fill_(t % room)
+        with torch.autocast(device, autocast, enabled=autocast is not None):
+            operands = operands._replace(in_place=True, recent=waiting)
+            outs.append(chunks.neurons(v, operands, state, fused=fused)[0])
+        if t % room == room - 1 or t == length - 1:
+            recent.fold_(state, waiting, t % room + 1, case.shifted, case.decay != "none")
+    assert_within(3e-2 if autocast else 1e-4, outputs_of(torch.cat(outs, 1), state), expected)

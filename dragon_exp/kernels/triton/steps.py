@@ -10,9 +10,17 @@ from torch import Tensor
 from dragon_exp.kernels.decays import is_clock
 from dragon_exp.kernels.dropout import threshold
 from dragon_exp.kernels.layer import Operands
-from dragon_exp.kernels.torch_steps import Outer
+from dragon_exp.kernels.torch_steps import Outer, emit_token, encode_token
 from dragon_exp.kernels.triton.gpu import gpu_of, is_assumed
-from dragon_exp.kernels.triton.tiles import OUTER_ROWS, TOKEN, Tile, holding_tile, span, tile_for
+from dragon_exp.kernels.triton.tiles import (
+    FEW_ROWS,
+    OUTER_ROWS,
+    TOKEN,
+    Tile,
+    holding_tile,
+    span,
+    tile_for,
+)
 
 
 def _cdiv(size: int, tile: int) -> int:
@@ -258,24 +266,33 @@ def residual_backward(d_after: Tensor, v: Tensor, out: Tensor) -> list[Tensor]:
     return gradients
 
 
-def _launch_token(kernel: str, x: Tensor, width: int, groups: int, *args: Any) -> Tensor:
-    """Launch a kernel of `token.py` for x [B, H, n], and add its parts into [groups, D]."""
-    rows, heads, n = x.shape
+def _launch_token(
+    kernel: str, x: Tensor, width: int, groups: int, *args: Any, **options: Any
+) -> Tensor:
+    """Launch a kernel of `token.py` for x [H, B, n], and add its parts into [groups, D]."""
+    heads, rows, n = x.shape
     block = _next_power_of_2(width)
     elements, warps = TOKEN[kernel]
     neurons = min(max(2, elements // block), 128)
     tiles = _cdiv(n, neurons)
-    parts, total = x.new_empty(rows * heads * tiles, width), x.new_empty(groups, width)
+    parts, total = (
+        x.new_empty(size, width, dtype=torch.float32) for size in (rows * heads * tiles, groups)
+    )
+    is_early = gpu_of(x.device).capability >= 9 and EARLY
+    early = {"EARLY": is_early, "launch_pdl": is_early}
     _launch(
         kernel, (rows * tiles, heads), x, *args, parts, rows, n, width,
-        BN=neurons, BD=block, num_warps=warps,
+        BN=neurons, BD=block, num_warps=warps, **early, **options,
     )  # fmt: skip
-    count = len(parts) // groups
+    count, columns = len(parts) // groups, 8 if rows <= FEW_ROWS else 32
     _launch(
-        "token.add_parts", (groups, _cdiv(width, 8)), x, parts, total, count, width,
-        BM=min(_next_power_of_2(count), 1024), BD=8, num_warps=8,
+        "token.add_parts", (groups, _cdiv(width, columns)), x, parts, total, count, width,
+        BM=min(_next_power_of_2(count), 8192 // columns), BD=columns, num_warps=8, **early,
     )  # fmt: skip
     return total
+
+
+EARLY = True
 
 
 def token(
@@ -283,16 +300,21 @@ def token(
 ) -> Tensor:
     rows, heads, n, width = before[0].shape
     encoder, encoder_v, decoder = (matrix.contiguous() for matrix in operands[:3])
-    x = v.new_empty(rows, heads, n, dtype=torch.float32)
+    is_few = rows <= FEW_ROWS
+    x = v.new_empty(heads, rows, n, dtype=torch.float32) if is_few else encode_token(v, operands)
     gate = None if operands.gate is None else operands.gate.float().contiguous()
     queries = (before[1], after[1]) if len(before) > 1 else (None, None)
+    recent = operands.recent and tuple(operands.recent)
     a = _launch_token(
         "token.attend", x, width, rows * heads,
-        v.contiguous(), encoder, operands.rotation, operands.log_decay, gate,
-        heads - operands.shifted, before[0], after[0], *queries, x,
-    )  # fmt: skip
+        v.contiguous(), encoder if is_few else None, operands.rotation, operands.log_decay, gate,
+        heads - operands.shifted, (before[0], after[0], *queries), recent, x,
+        W=0 if operands.recent is None else operands.recent.values.shape[1],
+    ).view(rows, heads, 1, width)  # fmt: skip
     if operands.sum_over_head is not None:
-        a = operands.sum_over_head(a.view(rows, heads, 1, width)).contiguous()
+        a = operands.sum_over_head(a).contiguous()
+    if not is_few:
+        return emit_token(a, x, operands)
     return _launch_token("token.emit", x, width, rows, a, x, encoder_v, decoder)
 
 

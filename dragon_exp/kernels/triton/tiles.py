@@ -47,6 +47,7 @@ FP32 = Tile(32, 32, 32, 4, 2)  # without tensor cores, operands live in register
 OUTER_ROWS = 16  # an `Outer` is read as this many rows, the fewest that a product takes
 # For each program of a one-token kernel: the matrix elements that it takes, and its warps.
 TOKEN = {"token.attend": (8192, 2), "token.emit": (16384, 4)}
+FEW_ROWS = 2  # with more, cuBLAS multiplies by the weights, which it reads once for all rows
 
 
 def tile_for(kernel: str, like: Tensor) -> Tile:

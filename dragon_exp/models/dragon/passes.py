@@ -1,6 +1,6 @@
 """One pass through some of a Dragon's layers, as they are written or by a fast executor."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from dragon_exp.kernels import dropout
 from dragon_exp.kernels.executors import fast_executor
 from dragon_exp.kernels.layer import Matrices, Operands, norm, round_matrices, wide
+from dragon_exp.kernels.recent import Recent
 from dragon_exp.models.base import compiled, is_worth_compiling
 from dragon_exp.models.dragon.layer import Layer, rotation_at
 from dragon_exp.models.dragon.lowbit.layer import LowBitLayer
@@ -25,7 +26,8 @@ class Pass:
 
     `model` is the Dragon, v its stream, and `start` the position of the first token. With
     `in_place`, a layer may overwrite the state that it is given. Bool `starts` [B, T] marks the
-    first token of each document, if documents are isolated.
+    first token of each document, if documents are isolated. With `recent`, each layer writes its
+    one token there, and not into its state.
     """
 
     def __init__(
@@ -38,7 +40,9 @@ class Pass:
         in_place: bool = False,
         observe: Callable[[int, Tensor, Tensor], None] | None = None,
         starts: Tensor | None = None,
+        recent: Sequence[Recent] = (),
     ) -> None:
+        self.recent = recent
         self.model, self.in_place, self.observe, self.starts = model, in_place, observe, starts
         self.executor: str = "autograd" if observe else model.executor_on(v.device)[0]
         self.fast = fast_executor(self.executor, v)
@@ -103,6 +107,7 @@ class Pass:
             lowbit=self.lowbit,
             gate=model.mixer.log_decay(whole, share) if options.mixer == "gated" else None,
             shifted=max(0, share.heads.stop - plain_heads),
+            recent=self.recent[depth] if self.recent else None,
         )
         neurons = self.fast.neurons if self.starts is None else self._isolated
         out, state = self._lean(neurons)(whole, operands, state)

@@ -12,11 +12,12 @@ from torch.utils.checkpoint import checkpoint
 
 from dragon_exp.config.fields import keys_of
 from dragon_exp.errors import UsageError, suggest
-from dragon_exp.kernels.executors import choose_executor
+from dragon_exp.kernels.executors import FAST, choose_executor
 from dragon_exp.kernels.layer import Matrices, round_matrices
+from dragon_exp.kernels.recent import Recent
 from dragon_exp.models.base import StagedModel
 from dragon_exp.models.contracts import Head, Isolating, Share, SplitAxes, Splittable, Stage, State
-from dragon_exp.models.dragon import recognition
+from dragon_exp.models.dragon import deferred, recognition
 from dragon_exp.models.dragon.block_attention import BlockAttention
 from dragon_exp.models.dragon.config import DragonConfig
 from dragon_exp.models.dragon.layer import Layer
@@ -115,12 +116,12 @@ class Stack(StagedModel):
         return self._leave(v, head), State(tuple(tensors), state.position + tokens.shape[1])
 
     @torch.no_grad()
-    def advance_(self, tokens: Tensor, state: State) -> Tensor:
+    def advance_(self, tokens: Tensor, state: State, recent: Sequence[Recent] = ()) -> Tensor:
         """`advance` in place, for a CUDA graph to replay. The position is a 0-d int64 tensor."""
         if not isinstance(state.position, Tensor):
             raise TypeError("advance_ updates state.position in place, so it must be a tensor.")
         keys, v = self.dropout_keys(tokens), self._enter(tokens)
-        each = Pass(self, range(self.n_layer), v, keys, state.position, in_place=True)
+        each = Pass(self, range(self.n_layer), v, keys, state.position, True, recent=recent)
         for depth, before in enumerate(self._by_layer(state)):
             v, after = self._run(each, [depth], v, [before])
             changed = [(old, new) for old, new in zip(before, after, strict=True) if new is not old]
@@ -130,6 +131,17 @@ class Stack(StagedModel):
                 old.copy_(new)
         state.position.add_(tokens.shape[1])
         return self._leave(v)
+
+    def deferred_writes(self, state: State) -> deferred.DeferredWrites | None:
+        if (
+            self.executor_on(self.slopes.device)[0] not in FAST
+            or self.quant.codes_activations
+            or (self.training and self.dropout)
+            or type(self).advance_ is not Stack.advance_
+            or state.layers[0].numel() < deferred.LEAST_STATE
+        ):
+            return None
+        return deferred.DeferredWrites(self, state, self._by_layer(state))
 
     def watch(
         self,

@@ -5,7 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dragon_exp.models.contracts import Cached, Replayable, State, Stateful, conventions_of, offers
+from dragon_exp.models.contracts import (
+    Cached,
+    Deferring,
+    Replayable,
+    State,
+    Stateful,
+    conventions_of,
+    offers,
+)
 
 PREFILL = 1024  # prompt tokens read at once
 
@@ -20,7 +28,7 @@ class Context:
     """For a model with neither state nor cache, which reads all the tokens again for each one."""
 
     remembers = False
-    in_place = False  # `read` writes into fixed tensors, so a CUDA graph can replay it
+    in_place = False  # `read_one` writes into fixed tensors, so a CUDA graph can replay it
 
     def __init__(self, model: Any, rows: int, device: torch.device) -> None:
         self.model, self.rows, self.device = model, rows, device
@@ -35,6 +43,13 @@ class Context:
             self._forget()
         if tokens.shape[1]:
             self._skim(tokens)
+
+    def make_room(self) -> None:
+        """Call this before each `read_one`, and before each replay of one."""
+
+    def read_one(self, token: Tensor) -> Tensor:
+        """`read` for one token a row."""
+        return self.read(token)
 
     def read(self, tokens: Tensor) -> Tensor:
         """The next token's logits [B, vocab], after these further tokens [B, T]."""
@@ -85,6 +100,19 @@ class _FixedState(_State):
     def __init__(self, model: Any, rows: int, device: torch.device) -> None:
         super().__init__(model, rows, device)
         self._state = with_tensor_position(model.initial_state(rows), device)
+        self._deferred = model.deferred_writes(self._state) if offers(model, Deferring) else None
+
+    def move_to(self, tokens: Tensor) -> None:
+        if self._deferred:
+            self._deferred.flush()
+        super().move_to(tokens)
+
+    def make_room(self) -> None:
+        if self._deferred:
+            self._deferred.make_room()
+
+    def read_one(self, token: Tensor) -> Tensor:
+        return self._deferred.advance_(token)[:, -1] if self._deferred else self.read(token)
 
     def read(self, tokens: Tensor) -> Tensor:
         return self.model.advance_(tokens, self._state)[:, -1]

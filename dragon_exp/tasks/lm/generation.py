@@ -74,11 +74,12 @@ class _Sampler:
         self.sampled.fill_(NONE)[:, : given.shape[1]] = given
         self.column.zero_()
         for _ in range(draws.shape[1]):
+            self.context.make_room()
             self.run(self._step)
         return self.sampled[:, : draws.shape[1]].clone()
 
     def _step(self) -> None:
-        logits = self.context.read(self.token)[:, : self.vocab_size]
+        logits = self.context.read_one(self.token)[:, : self.vocab_size]
         picked = self.sampling.pick(logits, self.draws.index_select(1, self.column))
         given = self.sampled.index_select(1, self.column)
         torch.where(given == NONE, picked, given, out=self.token)

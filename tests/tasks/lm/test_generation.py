@@ -3,6 +3,7 @@ import torch
 
 from dragon_exp.models.build import build_model
 from dragon_exp.models.config import GptConfig
+from dragon_exp.models.dragon import deferred
 from dragon_exp.models.dragon.config import DragonConfig
 from dragon_exp.tasks.lm import contexts
 from dragon_exp.tasks.lm.generation import Sampling, generate
@@ -37,15 +38,33 @@ def by_whole_passes(model, count, sampling, visible):
     [
         (DragonConfig(**SMALL, decay="alibi"), None, lambda n: n),
         (DragonConfig(**SMALL), 16, lambda n: n if n <= 16 else 8 + (n - 17) % 9),
+        (DragonConfig(**SMALL, mixer="gated", shifted_heads=1), None, lambda n: n),
         (GptConfig(**SMALL), 8, lambda n: 8),
     ],
-    ids=["state", "windowed state", "no state"],
+    ids=["state", "windowed state", "gated and shifted", "no state"],
 )
-def test_generation_equals_whole_passes(config, window, visible, sampling, device, monkeypatch):
+@pytest.mark.parametrize("defers", [False, True])
+def test_generation_equals_whole_passes(
+    config, window, visible, sampling, device, defers, monkeypatch
+):
+    monkeypatch.setattr(deferred, "LEAST_STATE", 0 if defers else 2**62)
     monkeypatch.setattr(contexts, "PREFILL", 4)
     chunks = generate(lively(config, device), PROMPTS.to(device), 70, sampling, window)
     expected = by_whole_passes(lively(config, "cpu"), 70, sampling, visible)
     assert torch.cat(list(chunks), 1).tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_kept_context_reads_on_from_its_deferred_writes(device, monkeypatch):
+    monkeypatch.setattr(deferred, "LEAST_STATE", 0)
+    model = lively(DragonConfig(**SMALL, decay="alibi", shifted_heads=1), device)
+    assert model.deferred_writes(model.initial_state(3))
+    kept, text = contexts.new_context(model, 3, torch.device(device)), PROMPTS.to(device)
+    for _ in range(3):
+        found = torch.cat(list(generate(model, text, 5, Sampling(0), kept=kept)), 1)
+        text = torch.cat([text, found.to(device)], 1)
+        assert found.equal(model(text[:, :-1])[:, -5:].argmax(-1).cpu())
+        text = torch.cat([text, text[:, :4]], 1)
 
 
 @pytest.mark.parametrize(
