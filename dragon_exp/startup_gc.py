@@ -17,6 +17,11 @@ def starting() -> None:
     atexit.register(gc.freeze)
 
 
+def is_starting() -> bool:
+    """Whether this process is our own, and has not begun its work."""
+    return bool(_usual)
+
+
 def started() -> None:
     """Undo `starting`, if it was called, and exempt all existing objects from collection."""
     if _usual:

@@ -12,7 +12,7 @@ from torch import Tensor
 from dragon_exp.kernels.executors import choose_executor
 from dragon_exp.kernels.layer import product_dtype, wide
 from dragon_exp.kernels.passes import operator
-from dragon_exp.kernels.products import add_matmul_, matmul, product
+from dragon_exp.kernels.products import add_product_, matmul
 from dragon_exp.kernels.steps import get_steps
 
 LEAST_VOCABULARY = 1024  # under this, the logits are no larger than a layer's activations
@@ -73,10 +73,8 @@ def head_loss(
         total += (losses * counts[rows, 0]).sum()
         if want_stream:
             torch.mul(matmul(logits[None], cast[None])[0], counts[rows], out=d_stream[rows])
-        if want_weight and dtype == d_weight.dtype:
-            add_matmul_(d_weight[None], logits.T[None, :vocab], x[None, rows])
-        elif want_weight:
-            d_weight += product(logits.T[None], x[None, rows])[0, :vocab]
+        if want_weight:
+            add_product_(d_weight[None], logits.T[None, :vocab], x[None, rows])
         del logits  # or two chunks would exist at once
     return [total, d_stream, d_weight]
 

@@ -19,7 +19,7 @@ from torch import Tensor
 from dragon_exp.kernels import decays, rounding, shifts
 from dragon_exp.kernels.decays import faded
 from dragon_exp.kernels.layer import wide
-from dragon_exp.kernels.products import add_matmul_, matmul, product, project
+from dragon_exp.kernels.products import add_matmul_, matmul, matrix_gradient, product, project
 from dragon_exp.kernels.steps import Steps, get_steps
 from dragon_exp.kernels.torch_steps import moved
 
@@ -37,12 +37,6 @@ def operator(function: Callable[..., Any]) -> torch.library.CustomOpDef:
     return torch.library.custom_op(name, without_autocast, mutates_args=(), schema=schema)
 
 
-def matrix_gradient(inputs: Tensor, d_outputs: Tensor, wanted: bool) -> Tensor:
-    if not wanted:
-        return inputs.new_empty(0)
-    return product(inputs.flatten(1, -2).mT, d_outputs.flatten(1, -2))
-
-
 def _matrix_gradient_like(matrix: Tensor, wanted: bool) -> Tensor:
     return (
         matrix.new_empty(matrix.shape, dtype=wide(matrix.dtype)) if wanted else matrix.new_empty(0)
@@ -50,7 +44,7 @@ def _matrix_gradient_like(matrix: Tensor, wanted: bool) -> Tensor:
 
 
 def _for_each_head(v: Tensor, encoder: Tensor) -> Tensor:
-    return encoder.new_empty(len(encoder), *v.shape).copy_(v)
+    return torch.stack([v.to(encoder.dtype)] * len(encoder))  # faster than a broadcast copy
 
 
 def scores_and_states(
@@ -172,8 +166,7 @@ def emit_backward(
     """Gradients of a, x, encoder_v and the decoder."""
     steps = get_steps(fused)
     d_out = d_out.to(x.dtype).contiguous()
-    d_decoder = matrix_gradient(g, d_out.expand(a.shape), want_decoder)
-    d_x, d_y = steps.gate_backward(d_out, decoder, x, g)
+    d_x, d_y, d_decoder = steps.gate_backward(d_out, decoder, x, g, want_decoder)
     d_a = steps.normalize_backward(project(d_y, encoder_v.mT), a, width, 1 / (1 - p))
     return [d_a, d_x, matrix_gradient(normed, d_y, want_encoder_v), d_decoder]
 

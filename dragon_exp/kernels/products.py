@@ -66,6 +66,23 @@ def product(a: Tensor, b: Tensor) -> Tensor:
     return matmul(a.float(), b.float())
 
 
+def add_product_(total: Tensor, a: Tensor, b: Tensor) -> None:
+    """total += `product(a, b)`, over one batch axis."""
+    if a.dtype == total.dtype:
+        add_matmul_(total, a, b)
+    elif a.is_cuda:
+        torch.baddbmm(total, a, b, out_dtype=total.dtype, out=total)
+    else:
+        total += product(a, b)
+
+
 def project(rows: Tensor, matrices: Tensor) -> Tensor:
     """Each head's rows [H, ..., i] times its matrix [H, i, j]."""
     return matmul(rows.flatten(1, -2), matrices).unflatten(1, rows.shape[1:-1])
+
+
+def matrix_gradient(inputs: Tensor, d_outputs: Tensor, wanted: bool) -> Tensor:
+    """The gradient of `project`'s matrices, or an empty tensor if it is not wanted."""
+    if not wanted:
+        return inputs.new_empty(0)
+    return product(inputs.flatten(1, -2).mT, d_outputs.flatten(1, -2))

@@ -56,10 +56,11 @@ class Steps(Protocol):
         """The sum over the first axis, not rounded to half precision."""
 
     def gate_backward(
-        self, d_out: Tensor, decoder: Tensor, x: Tensor, g: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """The gate's part of x's gradient, NaN where x is 0; and the gradient before y's relu.
+        self, d_out: Tensor, decoder: Tensor, x: Tensor, g: Tensor, want_decoder: bool
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Three gradients: the gate's part of x's, that before y's relu, and the decoder's.
 
+        The first is NaN where x is 0. The last is empty unless it is wanted.
         y is g / x, and g > 0 is both y's relu mask and the dropout mask, so neither is saved.
         """
 

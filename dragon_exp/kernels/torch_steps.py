@@ -11,7 +11,7 @@ from torch import Tensor
 from dragon_exp.kernels import decays, rounding
 from dragon_exp.kernels.dropout import keep_mask
 from dragon_exp.kernels.layer import NORM_EPS, Operands, norm, rope, wide
-from dragon_exp.kernels.products import add_matmul_, matmul, product, project
+from dragon_exp.kernels.products import add_matmul_, matmul, matrix_gradient, product, project
 from dragon_exp.kernels.recent import Recent, keys_of
 
 # The sum of a few outer products in each chunk: leftᵀ · right, of [..., r, i] and [..., r, j].
@@ -97,10 +97,13 @@ def sum_heads(parts: Tensor) -> Tensor:
     return parts.sum(0, dtype=wide(parts.dtype))
 
 
-def gate_backward(d_out: Tensor, decoder: Tensor, x: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
-    d_g = project(d_out.expand(len(x), *d_out.shape), decoder.mT)
+def gate_backward(
+    d_out: Tensor, decoder: Tensor, x: Tensor, g: Tensor, want_decoder: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    d_out = d_out.expand(len(x), *d_out.shape)
+    d_decoder, d_g = matrix_gradient(g, d_out, want_decoder), project(d_out, decoder.mT)
     d_x = (g / x).mul_(d_g)
-    return d_x, _where_positive_(d_g.mul_(x), g)
+    return d_x, _where_positive_(d_g.mul_(x), g), d_decoder
 
 
 def normalize_backward(d_normed: Tensor, a: Tensor, width: int, scale: float) -> Tensor:

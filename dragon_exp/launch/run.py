@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any
 
+from dragon_exp import startup_gc
+from dragon_exp.config.custom import custom_nodes
 from dragon_exp.config.layout import resolve_layout
 from dragon_exp.config.schema import Config
 from dragon_exp.config.tags import data_keys, result_keys
@@ -13,6 +15,7 @@ from dragon_exp.errors import RunError, UsageError
 from dragon_exp.launch import local_ranks
 from dragon_exp.launch.check_config import check_config
 from dragon_exp.launch.cluster import Launcher, exit_with_parent, find_launcher
+from dragon_exp.launch.lean_imports import skip_unused_metrics
 from dragon_exp.launch.resolve_config import resolve_config
 from dragon_exp.runs.console import log, logging_to
 from dragon_exp.runs.folder import RunFolder
@@ -31,6 +34,8 @@ def launch(composed: Mapping[Any, Any] | Config, signals: Signals | None = None)
         return _as_launched_rank(config, launcher, started, signals)
     if config.parallel.name != "single":
         local_ranks.start_fork_server()
+    if startup_gc.is_starting() and not any(custom_nodes(config)):  # no code of a user's will run
+        skip_unused_metrics()
     # These import torch, which takes seconds.
     from dragon_exp.hardware.devices import this_machine
     from dragon_exp.launch.open_run import open_run

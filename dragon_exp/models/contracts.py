@@ -270,6 +270,12 @@ class Tunable(Protocol):
         """The executor that runs the layer, and why no fast one can, if that is so."""
 
 
+@runtime_checkable
+class Rehearsing(Protocol):
+    def compile_kernels(self, rows: int, length: int, device: torch.device) -> None:
+        """Compile ahead, and side by side, what steps on rows × length tokens will need."""
+
+
 class Compilable(Protocol):
     def compile_layers(self) -> None:
         """From now on, run each layer through `torch.compile` in training."""

@@ -5,7 +5,7 @@ layers alone.
 """
 
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, cast
 
 import torch
@@ -19,6 +19,20 @@ from dragon_exp.models.contracts import Head, Stage
 from dragon_exp.models.head import LinearHead
 
 ROTARY_BASE = 10000.0
+
+
+@cache
+def _turns(length: int, width: int, device: torch.device) -> Tensor:
+    """The factors of a pair and of its swapped self in the rotation, [2, T, 1, 2, width / 2]."""
+    like = torch.empty(0, dtype=torch.float32, device=device)
+    cos, sin = rotation_table(0, length, range(width), width, ROTARY_BASE, like).unbind(-1)
+    return torch.stack([torch.stack(pair, 1) for pair in ((cos, cos), (-sin, sin))])[:, :, None]
+
+
+def _is_plain(module: nn.Module) -> bool:
+    """Whether its weight can stand for it."""
+    is_hooked = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks
+    return type(module) is nn.Linear and module.bias is None and not is_hooked
 
 
 class Block(nn.Module):
@@ -38,22 +52,55 @@ class Block(nn.Module):
         # As a tensor, the dropout's site lets all blocks share one compiled graph.
         site = 0 if keys is None else keys.new_full((), 2 * self.index)
         if self.compiles and is_worth_compiling(x):
-            return compiled(type(self)._compute)(self, x, keys, site, starts)
+            turns = _turns(x.shape[1], x.shape[2] // self.n_head, x.device)
+            return compiled(type(self)._compute)(self, x, keys, site, starts, turns)
         return self._compute(x, keys, site, starts)
 
-    def _compute(self, x: Tensor, keys: Tensor | None, site: Any, starts: Tensor | None) -> Tensor:
-        x = x + drop(self._attend(norm(x), starts), self.p, keys, site)
+    def _compute(
+        self,
+        x: Tensor,
+        keys: Tensor | None,
+        site: Any,
+        starts: Tensor | None,
+        turns: Tensor | None = None,
+    ) -> Tensor:
+        u, joins = norm(x), turns is not None and all(map(_is_plain, self._projections()))
+        q, k, v = self._project_together(u, turns) if joins else self._project(u)
+        x = x + drop(self._attend(q, k, v, starts), self.p, keys, site)
         mlp = self.mlp_out(F.gelu(self.mlp_in(norm(x))))
         return x + drop(mlp, self.p, keys, site + 1)
 
-    def _attend(self, x: Tensor, starts: Tensor | None) -> Tensor:
+    def _projections(self) -> tuple[nn.Linear, ...]:
+        return self.query, self.key, self.value
+
+    def _project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """q and k, rotated, and v: each [B, H, T, width]."""
         q, k, v = (
             project(x).unflatten(-1, (self.n_head, -1)).transpose(1, 2)
-            for project in (self.query, self.key, self.value)
+            for project in self._projections()
         )
         length, width = q.shape[-2:]
         rotation = rotation_table(0, length, range(width), width, ROTARY_BASE, x)
-        q, k, mask = rope(q, rotation), rope(k, rotation), None
+        return rope(q, rotation), rope(k, rotation), v
+
+    def _project_together(self, x: Tensor, turns: Any) -> tuple[Tensor, Tensor, Tensor]:
+        """`_project` as one product, in a form that compiles to faster code.
+
+        In q and k, each head has its pairs' first halves before their second halves. That order
+        does not change q · k.
+        """
+        halves = [
+            each.weight.unflatten(0, (self.n_head, -1, 2)).transpose(1, 2).flatten(0, 2)
+            for each in (self.query, self.key)
+        ]
+        both, v = F.linear(x, torch.cat([*halves, self.value.weight])).split(2 * x.shape[-1], -1)
+        both = both.unflatten(-1, (2 * self.n_head, 2, -1))
+        q, k = (both * turns[0] + both.flip(-2) * turns[1]).to(v.dtype).flatten(-2).chunk(2, 2)
+        v = v.unflatten(-1, (self.n_head, -1))
+        return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, starts: Tensor | None) -> Tensor:
+        mask = None
         if starts is not None:
             document = starts.cumsum(1)[:, None, :, None]
             mask = (document == document.mT).tril()

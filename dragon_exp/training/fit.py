@@ -24,10 +24,11 @@ from dragon_exp.data.datamodule import already_prepared
 from dragon_exp.data.reading.report import repeating
 from dragon_exp.data.workers import worker_count
 from dragon_exp.errors import RunError, UsageError
+from dragon_exp.hardware.devices import autocast
 from dragon_exp.hardware.heap import keep_freed_memory
 from dragon_exp.lightning_internals import leave_signals_alone, pass_only_the_batch
 from dragon_exp.models.build import Values, start_model
-from dragon_exp.models.contracts import Keyed, Tunable
+from dragon_exp.models.contracts import Keyed, Rehearsing, Tunable
 from dragon_exp.optim.groups import Groups
 from dragon_exp.parallel.base import Strategy, build_strategy
 from dragon_exp.parallel.ranks import Ranks
@@ -65,6 +66,7 @@ def fit(job: Job, ranks: Ranks, signals: Signals) -> None:
         with within_memory(job, ranks, attach, captures) as layout:
             strategy = build_strategy(config, layout, ranks)
             batches, kind = attach(strategy), pkgutil.resolve_name(config.task.experiment)
+            _compile_kernels(strategy)
             custom = kind.add_callbacks(strategy, custom)
             module: Experiment = kind(job, strategy, batches, captures, custom)
             metrics = MetricsFile(job.folder) if is_rank_zero else None
@@ -96,6 +98,13 @@ def _reporting(job: Job, is_rank_zero: bool) -> Iterator[RunLogger | None]:
             summary = job.folder.summary()
         finally:
             logger.close(summary)
+
+
+def _compile_kernels(strategy: Strategy) -> None:
+    model, layout, device = strategy.objective.model, strategy.layout, strategy.root_device
+    if isinstance(model, Rehearsing) and (length := strategy.config.data.seq_len):
+        with autocast(device, layout.precision):
+            model.compile_kernels(layout.micro_batch_size, length, device)
 
 
 def _build_same_dataset(job: Job, ranks: Ranks) -> Dataset:

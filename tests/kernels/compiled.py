@@ -47,7 +47,12 @@ def launch_every_kernel():
     """At the paper's width, in bf16. Other sizes that are multiples of 16 give the same code."""
     both = token_loop.Case(rows=2, length=512, width=256, heads=4, n=256, parts=0)
     stock = both._replace(decay="none", shifted=0)
-    for case in (stock, both, both._replace(parts=2, levels=127, coded=True)):
+    for case in (
+        stock,
+        stock._replace(width=512),
+        both,
+        both._replace(parts=2, levels=127, coded=True),
+    ):
         token_loop.found(case, True, "cpu", autocast=torch.bfloat16)
     for case in (stock._replace(length=1, p=0, parts=1), both._replace(length=1, p=0, parts=2)):
         with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):

@@ -3,7 +3,7 @@
     TRITON_INTERPRET=1 python -m tests.kernels.interpreted quick
 
 Triton's interpreter has no bf16 and no inline assembly. So most checks run in fp32 on the tiles of
-half precision, and the functions in assembly are replaced by their meaning.
+half precision, and three functions are replaced by their meaning.
 """
 
 import sys
@@ -32,7 +32,6 @@ def replace_assembly():
         return tl.cos(angle), tl.sin(angle)
 
     neurons.cos_sin = token.cos_sin = cos_sin
-    token.gdc_wait = token.gdc_launch_dependents = lambda: None  # kernels run one by one here
     neurons._divide = lambda a, b: a / b
     neurons._add_unless_nan = lambda a, b: tl.where(b != b, 0.0, a + b)
 
@@ -103,6 +102,7 @@ def quick():
         check(small._replace(length=133, parts=0))
         check(small._replace(rows=2, decay="constant", shifted=0, parts=1))
         check(small._replace(levels=7, coded=True), 5e-3)
+        check(small._replace(width=264, parts=0))  # too wide to hold its weights
         check(small, 2e-2, torch.float16)
         check_tokens(small._replace(rows=2), in_place=True)
         check_tokens(small._replace(rows=3, decay="constant", shifted=0, parts=1), in_place=False)

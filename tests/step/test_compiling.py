@@ -6,6 +6,7 @@ from torch._dynamo.utils import counters
 
 from dragon_exp.config.layout import Machine, resolve_layout
 from dragon_exp.kernels.triton.gpu import H100, assuming
+from dragon_exp.models import gpt
 from dragon_exp.step import compiling
 from dragon_exp.training import fit
 from tests.support import FREEZING, assert_identical, assert_same_result, needs_gpu
@@ -55,3 +56,17 @@ def test_compiled_blocks_on_a_gpu(lab, shared_lab, monkeypatch, more):
     assert run.read("spec.json")["kernel"]["compiled_layers"]
     assert_identical(run, lab.train(*keys, name="whole"))
     assert_same_result(run, shared_lab.reference(GPT, *more))
+
+
+def test_the_compiled_form_of_a_block_gives_the_plain_one():
+    torch.manual_seed(0)
+    block, x = gpt.Block(0, 24, 3, 32, 0.0), torch.randn(2, 7, 24)
+
+    def results(*turns):
+        out = block._compute(x, None, 0, None, *turns)
+        return out, *torch.autograd.grad(out.square().sum(), list(block.parameters()))
+
+    turns = gpt._turns(7, 8, x.device)
+    torch.testing.assert_close(results(turns), results())
+    block.key.register_forward_hook(lambda _, __, k: 2 * k)
+    torch.testing.assert_close(results(turns), results())

@@ -1,7 +1,7 @@
 """Triton kernels that write neuron-sized tensors: a product each, with pointwise work after it.
 
-In `encode`, `gate` and `gate_backward` a program owns BN neurons of one head and walks over `span`
-tiles of BM tokens, so that its weights are loaded once.
+In `encode`, `gate` and `gate_backward` a program owns BN neurons of one head. If D fits in BK, it
+loads their weights once and walks over `span` tiles of BM tokens. Otherwise it computes one tile.
 """
 
 import math
@@ -76,26 +76,28 @@ def rotated(x, t, phase, step, BACK: tl.constexpr):
 
 
 @triton.jit
-def _project(
-    rows, index, row, matrix, head, column, held,
-    D: tl.constexpr, BM: tl.constexpr, DECODER: tl.constexpr,
-):  # fmt: skip
-    """A tile of rows · encoder, or of rows · decoderᵀ.
+def _halves(tile):
+    return tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1).split()
 
-    `held` is the matrix's first tile, which is all that the program needs unless D is wider.
+
+@triton.jit
+def _streamed(
+    rows, index, row, matrix, head, column, D: tl.constexpr, BM: tl.constexpr,
+    BN: tl.constexpr, BK: tl.constexpr, PARTS: tl.constexpr, DECODER: tl.constexpr,
+):  # fmt: skip
+    """A tile of rows · encoder, or of rows · decoderᵀ, as 2 or 4 parts side by side.
+
+    Finishing one part at a time takes fewer registers, so more programs run at once.
     """
-    BK: tl.constexpr = held.shape[1] if DECODER else held.shape[0]
-    BN: tl.constexpr = held.shape[0] if DECODER else held.shape[1]
-    if D > BK:
-        total = tl.zeros((BM, BN), tl.float32)
-        for k in range(0, D, BK):
-            weights = load(matrix, head, column, k).T if DECODER else load(matrix, head, k, column)
-            total = dot(load(rows, index, row, k), weights, total)
-    elif DECODER:  # transposed, since Hopper's products take under 64 columns but not rows
-        total = dot(held, load(rows, index, row, 0).T, None).T
+    total = tl.zeros((BM, BN), tl.float32)
+    for k in range(0, D, BK):
+        weights = load(matrix, head, column, k).T if DECODER else load(matrix, head, k, column)
+        total = dot(load(rows, index, row, k), weights, total)
+    left, right = _halves(total)
+    if PARTS == 2:
+        return left, right
     else:
-        total = dot(load(rows, index, row, 0), held, None)
-    return total
+        return _halves(left) + _halves(right)
 
 
 @triton.jit
@@ -105,19 +107,32 @@ def _place(count, span, BM: tl.constexpr, BN: tl.constexpr):
     return tl.program_id(2), tl.program_id(0) * BN, first, tl.minimum(first + span * BM, count)
 
 
+@triton.jit
+def _store_encoded(fired, x_out, q_out, phase, step, length, head, row, column):
+    x, t = _relu(fired), (row + tl.arange(0, fired.shape[0])) % length
+    store(x_out, head, row, column, x)
+    store(q_out, head, row, column, rotated(x, t, phase, step, False))
+
+
 @triton.jit(do_not_specialize=["length", "count", "span"])
 def encode(
     values, encoder, x_out, q_out, rotation, n, length, count, span,
-    D: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, STAGES: tl.constexpr,
+    D: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+    PARTS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     head, column, first, last = _place(count, span, BM, BN)
-    held = load(encoder, head, 0, column)
-    phase, step = load_rotation(rotation, column, n, BN)
-    for row in tl.range(first, last, BM, num_stages=STAGES):
-        x = _relu(_project(values, head, row, encoder, head, column, held, D, BM, False))
-        store(x_out, head, row, column, x)
-        t = (row + tl.arange(0, BM)) % length
-        store(q_out, head, row, column, rotated(x, t, phase, step, False))
+    if D > BK:
+        parts = _streamed(values, head, first, encoder, head, column, D, BM, BN, BK, PARTS, False)
+        for i in tl.static_range(PARTS):
+            at = column + i * BN // PARTS
+            phase, step = load_rotation(rotation, at, n, BN // PARTS)
+            _store_encoded(parts[i], x_out, q_out, phase, step, length, head, first, at)
+    else:
+        held = load(encoder, head, 0, column)
+        phase, step = load_rotation(rotation, column, n, BN)
+        for row in tl.range(first, last, BM, num_stages=STAGES):
+            fired = dot(load(values, head, row, 0), held, None)
+            _store_encoded(fired, x_out, q_out, phase, step, length, head, row, column)
 
 
 @triton.jit
@@ -127,42 +142,79 @@ def _shifted(keys):
     return keys ^ (keys >> 16)
 
 
+@triton.jit
+def _unit_keys(units, head, column, n, BN: tl.constexpr):
+    neurons = column + tl.arange(0, BN)
+    return 0 if units is None else _shifted(tl.load(units + head * n + neurons, neurons < n, 0))
+
+
+@triton.jit
+def _store_gated(x, y, g_out, tokens, unit_keys, threshold, head, row, column):
+    if tokens is not None:
+        token_keys, least = load(tokens, 0, 0, row).reshape(x.shape[0]), threshold.to(tl.uint32)
+        mixed = (_shifted(token_keys)[:, None] ^ unit_keys[None, :]) * FIRST_MULTIPLIER
+        mixed = (mixed ^ (mixed >> 15)) * SECOND_MULTIPLIER
+        y = tl.where((mixed ^ (least >> 16)) >= least, y, -1.0)
+    store(g_out, head, row, column, _relu(x.to(tl.float32) * y))
+
+
 @triton.jit(do_not_specialize=["threshold", "count", "span"])
 def gate(
     a, encoder_v, x_in, g_out, tokens, units, threshold, n, count, span,
-    D: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, STAGES: tl.constexpr,
+    D: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+    PARTS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     head, column, first, last = _place(count, span, BM, BN)
-    held = load(encoder_v, head, 0, column)
-    if tokens is not None:
-        neurons = column + tl.arange(0, BN)
-        unit_keys = _shifted(tl.load(units + head * n + neurons, neurons < n, other=0))
-        least = threshold.to(tl.uint32)
-    for row in tl.range(first, last, BM, num_stages=STAGES):
-        x = load(x_in, head, row, column)
-        y = _project(a, head, row, encoder_v, head, column, held, D, BM, False)
-        if tokens is not None:
-            token_keys = _shifted(load(tokens, 0, 0, row).reshape(BM))
-            mixed = (token_keys[:, None] ^ unit_keys[None, :]) * FIRST_MULTIPLIER
-            mixed = (mixed ^ (mixed >> 15)) * SECOND_MULTIPLIER
-            y = tl.where((mixed ^ (least >> 16)) >= least, y, -1.0)
-        store(g_out, head, row, column, _relu(x.to(tl.float32) * y))
+    if D > BK:
+        parts = _streamed(a, head, first, encoder_v, head, column, D, BM, BN, BK, PARTS, False)
+        for i in tl.static_range(PARTS):
+            at = column + i * BN // PARTS
+            x, keys = load(x_in, head, first, at), _unit_keys(units, head, at, n, BN // PARTS)
+            _store_gated(x, parts[i], g_out, tokens, keys, threshold, head, first, at)
+    else:
+        held, keys = load(encoder_v, head, 0, column), _unit_keys(units, head, column, n, BN)
+        for row in tl.range(first, last, BM, num_stages=STAGES):
+            x, y = load(x_in, head, row, column), dot(load(a, head, row, 0), held, None)
+            _store_gated(x, y, g_out, tokens, keys, threshold, head, row, column)
+
+
+@triton.jit
+def _store_gate_gradients(d_g, x, g, d_x_out, d_y_out, head, row, column):
+    x, g = x.to(tl.float32), g.to(tl.float32)
+    store(d_y_out, head, row, column, d_g * tl.where(g > 0, x, 0.0))
+    # 0 / 0 marks the units that x's relu shut, which spares `encode_backward` a pass over x.
+    store(d_x_out, head, row, column, d_g * _divide(g, x))
 
 
 @triton.jit(do_not_specialize=["count", "span"])
 def gate_backward(
-    d_out, decoder, x_in, g_in, d_x_out, d_y_out, count, span,
-    D: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, STAGES: tl.constexpr,
+    d_out, decoder, x_in, g_in, d_x_out, d_y_out, d_decoder, n, count, span,
+    D: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+    PARTS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
+    """`d_decoder` [spans, H, n, D] gets each span's part of gᵀ · d_out, which needs no load."""
     head, column, first, last = _place(count, span, BM, BN)
-    held = load(decoder, head, column, 0)
-    for row in tl.range(first, last, BM, num_stages=STAGES):
-        x = load(x_in, head, row, column).to(tl.float32)
-        g = load(g_in, head, row, column).to(tl.float32)
-        d_g = _project(d_out, 0, row, decoder, head, column, held, D, BM, True)
-        store(d_y_out, head, row, column, d_g * tl.where(g > 0, x, 0.0))
-        # 0 / 0 marks the units that x's relu shut, which spares `encode_backward` a pass over x.
-        store(d_x_out, head, row, column, d_g * _divide(g, x))
+    if D > BK:
+        parts = _streamed(d_out, 0, first, decoder, head, column, D, BM, BN, BK, PARTS, True)
+        for i in tl.static_range(PARTS):
+            at = column + i * BN // PARTS
+            x, g = load(x_in, head, first, at), load(g_in, head, first, at)
+            _store_gate_gradients(parts[i], x, g, d_x_out, d_y_out, head, first, at)
+    else:
+        held, total = load(decoder, head, column, 0), tl.zeros((BN, BK), tl.float32)
+        for row in tl.range(first, last, BM, num_stages=STAGES):
+            d = load(d_out, 0, row, 0)
+            x, g = load(x_in, head, row, column), load(g_in, head, row, column)
+            # Transposed, since Hopper's products take under 64 columns but not rows.
+            d_g = dot(held, d.T, None).T
+            if d_decoder is not None:
+                total = dot(g.T, d, total)
+            _store_gate_gradients(d_g, x, g, d_x_out, d_y_out, head, row, column)
+        if d_decoder is not None:
+            neurons, columns = column + tl.arange(0, BN)[:, None], tl.arange(0, BK)[None, :]
+            part = (tl.program_id(1) * tl.num_programs(2) + head).to(tl.int64)
+            inside = (neurons < n) & (columns < D)
+            tl.store(d_decoder + (part * n + neurons) * D + columns, total, inside)
 
 
 @triton.jit
@@ -195,6 +247,6 @@ def encode_backward(
             d_q = add_outer(by_token, by_neuron, chunk, row, column, d_q)
         t = chunk % chunks * C + row + tl.arange(0, BM)
         # Half a tile at a time needs half the shared memory.
-        left, right = d_q.reshape(BM, 2, BN // 2).permute(0, 2, 1).split()
+        left, right = _halves(d_q)
         _finish(left, d_x_in, d_x_out, rotation, n, chunk, row, column, t)
         _finish(right, d_x_in, d_x_out, rotation, n, chunk, row, column + BN // 2, t)

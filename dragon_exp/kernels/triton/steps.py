@@ -10,7 +10,9 @@ from torch import Tensor
 from dragon_exp.kernels.decays import is_clock
 from dragon_exp.kernels.dropout import threshold
 from dragon_exp.kernels.layer import Operands
+from dragon_exp.kernels.products import matrix_gradient
 from dragon_exp.kernels.torch_steps import Outer, emit_token, encode_token
+from dragon_exp.kernels.triton.ahead import launcher
 from dragon_exp.kernels.triton.gpu import gpu_of, is_assumed
 from dragon_exp.kernels.triton.tiles import (
     FEW_ROWS,
@@ -40,7 +42,7 @@ def _load(name: str) -> Any:
 def _launch(kernel: str, grid: tuple[int, ...], like: Tensor, *args: Any, **options: Any) -> None:
     if not is_assumed():
         with torch.cuda.device_of(like):  # Triton launches on the current device, not the tensors'
-            _load(kernel)[grid](*args, **options)
+            launcher(_load(kernel), grid)(*args, **options)
 
 
 def _tiled(x: Tensor, height: int, width: int) -> Any:
@@ -70,17 +72,25 @@ def _decay_and_shift(decay: Tensor | None, heads: int, shifted: int) -> tuple[An
     return decay, None, plain
 
 
-def _launch_projection(kernel: str, tile: Tile, rows: Tensor, out: Tensor, *args: Any) -> None:
-    """Launch a kernel that maps `rows` to the neurons of `out`, holding its weights."""
+def _projection_grid(tile: Tile, width: int, out: Tensor) -> tuple[tuple[int, int, int], int]:
+    """The grid of a kernel that maps rows of this width to the neurons of `out`, and its span."""
     heads, count, n = out.flatten(1, -2).shape
     tiles, columns = _cdiv(count, tile.m), _cdiv(n, tile.n)
-    each = span(tiles, heads * columns, out.device) if rows.shape[-1] <= tile.k else 1
+    each = span(tiles, heads * columns, tile.occupancy, out.device) if width <= tile.k else 1
+    return (columns, _cdiv(tiles, each), heads), each
+
+
+def _launch_projection(kernel: str, tile: Tile, rows: Tensor, out: Tensor, *args: Any) -> None:
+    grid, each = _projection_grid(tile, rows.shape[-1], out)
     _launch(
-        kernel, (columns, _cdiv(tiles, each), heads), out,
-        _by_head(rows, tile.m, tile.k), *args, count, each,
-        D=rows.shape[-1], BM=tile.m, BN=tile.n, STAGES=tile.stages,
+        kernel, grid, out, _by_head(rows, tile.m, tile.k), *args, out.shape[1:-1].numel(), each,
+        D=rows.shape[-1], BM=tile.m, BN=tile.n, BK=tile.k, PARTS=tile.parts, STAGES=tile.stages,
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
+
+
+def _in_parts(tile: Tile, *neurons: Tensor) -> list[Any]:
+    return [_by_head(x, tile.m, tile.n // tile.parts) for x in neurons]
 
 
 def _launch_norm(kernel: str, width: int, *args: Any) -> None:
@@ -96,7 +106,7 @@ def encode(values: Tensor, encoder: Tensor, rotation: Tensor) -> tuple[Tensor, T
     _, width, n = encoder.shape
     x, q = (values.new_empty(*values.shape[:-1], n) for _ in range(2))
     tile = holding_tile("encode", x, width)
-    tensors = _by_head(encoder, tile.k, tile.n), *(_by_head(t, tile.m, tile.n) for t in (x, q))
+    tensors = _by_head(encoder, tile.k, tile.n), *_in_parts(tile, x, q)
     length = x.shape[2] * x.shape[3]
     _launch_projection(
         "neurons.encode", tile, values, x, *tensors, _padded_rotation(rotation, n), n, length
@@ -161,7 +171,7 @@ def gate(
 ) -> Tensor:
     _, width, n = encoder_v.shape
     tile, g = holding_tile("gate", x, width), torch.empty_like(x)
-    tensors = _by_head(encoder_v, tile.k, tile.n), *(_by_head(t, tile.m, tile.n) for t in (x, g))
+    tensors = _by_head(encoder_v, tile.k, tile.n), *_in_parts(tile, x, g)
     keys = None if tokens is None else _tiled(tokens.view(1, 1, -1), 1, tile.m)
     _launch_projection("neurons.gate", tile, a, g, *tensors, keys, units, threshold(p), n)
     return g
@@ -176,13 +186,20 @@ def sum_heads(parts: Tensor) -> Tensor:
     return out
 
 
-def gate_backward(d_out: Tensor, decoder: Tensor, x: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
-    tile = holding_tile("gate_backward", x, decoder.shape[-1])
+def gate_backward(
+    d_out: Tensor, decoder: Tensor, x: Tensor, g: Tensor, want_decoder: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    _, n, width = decoder.shape
+    tile, parts = holding_tile("gate_backward", x, width), None
+    if want_decoder and width <= tile.k:
+        spans = _projection_grid(tile, width, x)[0][1]
+        parts = decoder.new_empty(spans, *decoder.shape, dtype=torch.float32)
     d_x, d_y = torch.empty_like(x), torch.empty_like(x)
-    tensors = (_by_head(t, tile.m, tile.n) for t in (x, g, d_x, d_y))
-    weights = _by_head(decoder, tile.n, tile.k)
-    _launch_projection("neurons.gate_backward", tile, d_out[None], d_x, weights, *tensors)
-    return d_x, d_y
+    tensors = _by_head(decoder, tile.n, tile.k), *_in_parts(tile, x, g, d_x, d_y)
+    _launch_projection("neurons.gate_backward", tile, d_out[None], d_x, *tensors, parts, n)
+    if parts is None:
+        return d_x, d_y, matrix_gradient(g, d_out.expand(len(g), *d_out.shape), want_decoder)
+    return d_x, d_y, parts[0] if len(parts) == 1 else parts.sum(0)
 
 
 def normalize_backward(d_normed: Tensor, a: Tensor, width: int, scale: float) -> Tensor:
@@ -272,27 +289,22 @@ def _launch_token(
     """Launch a kernel of `token.py` for x [H, B, n], and add its parts into [groups, D]."""
     heads, rows, n = x.shape
     block = _next_power_of_2(width)
-    elements, warps = TOKEN[kernel]
-    neurons = min(max(2, elements // block), 128)
+    elements, at_once, warps = TOKEN[kernel]
+    neurons, step = (min(max(2, size // block), 128) for size in (elements, at_once))
     tiles = _cdiv(n, neurons)
     parts, total = (
         x.new_empty(size, width, dtype=torch.float32) for size in (rows * heads * tiles, groups)
     )
-    is_early = gpu_of(x.device).capability >= 9 and EARLY
-    early = {"EARLY": is_early, "launch_pdl": is_early}
     _launch(
-        kernel, (rows * tiles, heads), x, *args, parts, rows, n, width,
-        BN=neurons, BD=block, num_warps=warps, **early, **options,
+        kernel, (rows * tiles, heads), x, *args, parts, rows,
+        n=n, D=width, BN=neurons, STEP=step, BD=block, num_warps=warps, **options,
     )  # fmt: skip
     count, columns = len(parts) // groups, 8 if rows <= FEW_ROWS else 32
     _launch(
         "token.add_parts", (groups, _cdiv(width, columns)), x, parts, total, count, width,
-        BM=min(_next_power_of_2(count), 8192 // columns), BD=columns, num_warps=8, **early,
+        BM=min(_next_power_of_2(count), 8192 // columns), BD=columns, num_warps=8,
     )  # fmt: skip
     return total
-
-
-EARLY = True
 
 
 def token(

@@ -17,21 +17,25 @@ class Tile(NamedTuple):
     k: int
     warps: int
     stages: int
-    occupancy: int = 2  # programs per multiprocessor, for a persistent kernel
+    occupancy: int = 2  # programs per multiprocessor, for a kernel that loops over tiles
+    parts: int = 1  # a streamed tile is finished in these many parts
 
 
 # The fastest found on an H200 for the paper's model. They need Hopper's 227 KiB of shared memory.
 HOPPER = {
-    "encode": Tile(64, 128, 256, 4, 3),
+    "encode": Tile(64, 128, 256, 4, 3, occupancy=1),
     "scores": Tile(128, 128, 64, 4, 3),
     "scan": Tile(128, 256, 32, 8, 5),
-    "gate": Tile(64, 128, 256, 4, 3),
+    "gate": Tile(64, 128, 256, 4, 3, occupancy=1),
     "gate_backward": Tile(32, 64, 256, 4, 3),
     "scores_backward": Tile(64, 64, 64, 4, 3),
     "clock_backward": Tile(64, 64, 64, 4, 3),
     "encode_backward": Tile(128, 128, 32, 4, 5),
     "encode_backward_states": Tile(128, 128, 64, 4, 3),
-    "streamed": Tile(128, 128, 64, 4, 2),  # when D is too wide for a program to hold its weights
+    # When D is too wide for a program to hold its weights:
+    "encode_streamed": Tile(128, 128, 32, 4, 4, parts=2),
+    "gate_streamed": Tile(128, 128, 64, 8, 3, parts=2),
+    "gate_backward_streamed": Tile(128, 128, 64, 4, 3, parts=2),
 }
 # For activations that stay in the L2 cache, where more and smaller programs fill the GPU better.
 SMALL_ELEMENTS = 2**23
@@ -45,8 +49,9 @@ HOPPER_SMALL = HOPPER | {
 PORTABLE = Tile(64, 128, 32, 4, 3)  # within the 99 KiB that every GPU since Ampere has
 FP32 = Tile(32, 32, 32, 4, 2)  # without tensor cores, operands live in registers
 OUTER_ROWS = 16  # an `Outer` is read as this many rows, the fewest that a product takes
-# For each program of a one-token kernel: the matrix elements that it takes, and its warps.
-TOKEN = {"token.attend": (8192, 2), "token.emit": (16384, 4)}
+# For each program of a one-token kernel: the elements of ρ or the decoder that it takes, how many
+# of them it loads at once, and its warps.
+TOKEN = {"token.attend": (16384, 4096, 4), "token.emit": (16384, 4096, 4)}
 FEW_ROWS = 2  # with more, cuBLAS multiplies by the weights, which it reads once for all rows
 
 
@@ -62,15 +67,15 @@ def holding_tile(kernel: str, like: Tensor, width: int) -> Tile:
     """The tile for a kernel that keeps its weights loaded, if `width` (D) fits in k."""
     tile = tile_for(kernel, like)
     if width > tile.k:
-        return tile_for("streamed", like)
+        streamed = tile_for(f"{kernel}_streamed", like)
+        return streamed._replace(parts=max(2, streamed.parts))
     return tile._replace(k=max(16, 1 << (width - 1).bit_length()))
 
 
 @functools.cache
-def span(tiles: int, columns: int, device: torch.device) -> int:
+def span(tiles: int, columns: int, occupancy: int, device: torch.device) -> int:
     """How many of a column's tiles one program should take, so that all finish soonest."""
-    is_small = tiles * columns * 64 * 64 <= SMALL_ELEMENTS
-    places = gpu_of(device).processors * (2 if is_small else 1)
+    places = gpu_of(device).processors * occupancy
 
     def time(each: int) -> int:
         programs = columns * -(-tiles // each)

@@ -17,7 +17,7 @@ from dragon_exp.kernels.layer import Matrices, round_matrices
 from dragon_exp.kernels.recent import Recent
 from dragon_exp.models.base import StagedModel
 from dragon_exp.models.contracts import Head, Isolating, Share, SplitAxes, Splittable, Stage, State
-from dragon_exp.models.dragon import deferred, recognition
+from dragon_exp.models.dragon import deferred, recognition, rehearsal
 from dragon_exp.models.dragon.block_attention import BlockAttention
 from dragon_exp.models.dragon.config import DragonConfig
 from dragon_exp.models.dragon.layer import Layer
@@ -248,6 +248,10 @@ class Stack(StagedModel):
     def prepare_for_run(self, lean: bool, device: torch.device) -> None:
         self.lean = lean
         self.executor_on(device)  # probes Triton now, not during a capture
+
+    def compile_kernels(self, rows: int, length: int, device: torch.device) -> None:
+        if self.is_stock and self.executor_on(device)[0] == "fused":
+            rehearsal.compile_kernels(self, rows, length, device)
 
     def executor_on(self, device: torch.device) -> tuple[str, str | None]:
         """The executor that runs the layer, and why no fast one can, if that is so."""

@@ -1,0 +1,18 @@
+import subprocess
+import sys
+
+PROGRAM = """
+import sys
+from dragon_exp.launch.lean_imports import skip_unused_metrics
+
+skip_unused_metrics()
+import lightning, torch, torchmetrics
+
+assert "torchmetrics.functional" not in sys.modules
+base, metric = torchmetrics.Metric, torchmetrics.MeanSquaredError()
+assert isinstance(metric, base) and metric(torch.ones(2), torch.zeros(2)) == 1
+"""
+
+
+def test_lightning_imports_no_metric_until_one_is_named():
+    subprocess.run([sys.executable, "-c", PROGRAM], check=True)
