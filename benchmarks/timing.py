@@ -81,9 +81,17 @@ class Stopwatch(Callback):
     def __init__(self, work: dict[str, Any]) -> None:
         self.work, self.marks = Workload(**work), list[float]()
 
-    def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
-        if trainer.global_step % self.work.window == 0:
-            self.marks.append(_now(self.work.device))
+    def on_train_start(self, trainer: Any, module: Any) -> None:
+        # With a batch hook, the host would wait for the device in each step. This watches the
+        # loop as it runs without users' callbacks.
+        start_row, module._has_callbacks = module.start_row, False
+
+        def end_step() -> None:
+            start_row()
+            if module.step % self.work.window == 0:
+                self.marks.append(_now(self.work.device))
+
+        module.start_row = end_step
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
         bare = _per_step(module.program.replay, self.work) if module.program else None

@@ -61,7 +61,7 @@ def head_loss(
     vocab, counts = len(weight), (targets >= 0)[:, None]
     x, targets = stream.to(dtype) * counts, targets.clamp(min=0)
     cast = _cast_and_padded(weight, dtype, ALIGNMENT if stream.is_cuda else 1)
-    total, d_stream, d_weight = _results(stream, weight, dtype, want_stream, want_weight)
+    total, d_stream, d_weight = _results(stream, cast, dtype, want_stream, want_weight)
     most = CHUNK_LOGITS["cuda" if stream.is_cuda else "other"]
     size = max(1, most // (len(cast) * LEAST_ROWS)) * LEAST_ROWS
     for start in range(0, len(x), size):
@@ -74,9 +74,9 @@ def head_loss(
         if want_stream:
             torch.mul(matmul(logits[None], cast[None])[0], counts[rows], out=d_stream[rows])
         if want_weight:
-            add_product_(d_weight[None], logits.T[None, :vocab], x[None, rows])
+            add_product_(d_weight[None], logits.T[None], x[None, rows])
         del logits  # or two chunks would exist at once
-    return [total, d_stream, d_weight]
+    return [total, d_stream, d_weight[:vocab]]
 
 
 @head_loss.register_fake

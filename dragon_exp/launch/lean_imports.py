@@ -1,20 +1,21 @@
-"""Spare a run the seconds that Lightning spends importing metrics which the run never uses.
-
-Lightning needs two classes of torchmetrics. But importing that package imports all its metrics,
-and with them scipy, torchvision and transformers, if those are installed.
-"""
+"""Shortens the imports of a run, which take most of its time to start."""
 
 import importlib
 import importlib.util
 import logging
 import sys
+from pathlib import Path
 from typing import Any
 
 _NEEDED = {"__about__": "__version__", "metric": "Metric", "collections": "MetricCollection"}
 
 
 def skip_unused_metrics() -> None:
-    """Import only those two. Any other name of the package still works, and imports the rest."""
+    """Import only the two classes of torchmetrics that Lightning needs.
+
+    The whole package brings scipy, torchvision and transformers, if those are installed. Any other
+    name in it still works, and imports the rest.
+    """
     if "torchmetrics" in sys.modules or not (spec := importlib.util.find_spec("torchmetrics")):
         return
     package = sys.modules["torchmetrics"] = importlib.util.module_from_spec(spec)
@@ -36,3 +37,14 @@ def skip_unused_metrics() -> None:
         raise AttributeError(name)
 
     vars(package)["__getattr__"] = import_the_rest
+
+
+def bytecode_advice() -> str | None:
+    """What to do if Python compiles the imported torch from its source at every start."""
+    cached = sys.modules["torch"].__spec__.cached  # type: ignore[union-attr]
+    if cached is None or Path(cached).exists():
+        return None
+    return (
+        "Python keeps no bytecode of torch here, which doubles the time to start. Unset "
+        "PYTHONDONTWRITEBYTECODE, and set PYTHONPYCACHEPREFIX to a folder that you can write."
+    )

@@ -15,7 +15,7 @@ from dragon_exp.errors import RunError, UsageError
 from dragon_exp.launch import local_ranks
 from dragon_exp.launch.check_config import check_config
 from dragon_exp.launch.cluster import Launcher, exit_with_parent, find_launcher
-from dragon_exp.launch.lean_imports import skip_unused_metrics
+from dragon_exp.launch.lean_imports import bytecode_advice, skip_unused_metrics
 from dragon_exp.launch.resolve_config import resolve_config
 from dragon_exp.runs.console import log, logging_to
 from dragon_exp.runs.folder import RunFolder
@@ -40,6 +40,8 @@ def launch(composed: Mapping[Any, Any] | Config, signals: Signals | None = None)
     from dragon_exp.hardware.devices import this_machine
     from dragon_exp.launch.open_run import open_run
 
+    if startup_gc.is_starting() and (advice := bytecode_advice()):
+        log.info(advice)
     with _claim_folder(config) as folder:
         config, layout, stored = resolve_config(config, folder, this_machine())
         with open_run(config, layout, stored, folder, started) as job:

@@ -64,39 +64,39 @@ class Block(nn.Module):
         starts: Tensor | None,
         turns: Tensor | None = None,
     ) -> Tensor:
-        u, joins = norm(x), turns is not None and all(map(_is_plain, self._projections()))
-        q, k, v = self._project_together(u, turns) if joins else self._project(u)
+        u, in_halves = norm(x), turns is not None and _is_plain(self.query) and _is_plain(self.key)
+        q, k, v = self._project_in_halves(u, turns) if in_halves else self._project(u)
         x = x + drop(self._attend(q, k, v, starts), self.p, keys, site)
         mlp = self.mlp_out(F.gelu(self.mlp_in(norm(x))))
         return x + drop(mlp, self.p, keys, site + 1)
-
-    def _projections(self) -> tuple[nn.Linear, ...]:
-        return self.query, self.key, self.value
 
     def _project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """q and k, rotated, and v: each [B, H, T, width]."""
         q, k, v = (
             project(x).unflatten(-1, (self.n_head, -1)).transpose(1, 2)
-            for project in self._projections()
+            for project in (self.query, self.key, self.value)
         )
         length, width = q.shape[-2:]
         rotation = rotation_table(0, length, range(width), width, ROTARY_BASE, x)
         return rope(q, rotation), rope(k, rotation), v
 
-    def _project_together(self, x: Tensor, turns: Any) -> tuple[Tensor, Tensor, Tensor]:
-        """`_project` as one product, in a form that compiles to faster code.
+    def _project_in_halves(self, x: Tensor, turns: Any) -> tuple[Tensor, Tensor, Tensor]:
+        """`_project` in a form that compiles to faster code.
 
-        In q and k, each head has its pairs' first halves before their second halves. That order
-        does not change q · k.
+        In q and k, each head has the first of every pair, and then the second of every pair. That
+        order does not change q · k.
         """
-        halves = [
-            each.weight.unflatten(0, (self.n_head, -1, 2)).transpose(1, 2).flatten(0, 2)
-            for each in (self.query, self.key)
-        ]
-        both, v = F.linear(x, torch.cat([*halves, self.value.weight])).split(2 * x.shape[-1], -1)
-        both = both.unflatten(-1, (2 * self.n_head, 2, -1))
-        q, k = (both * turns[0] + both.flip(-2) * turns[1]).to(v.dtype).flatten(-2).chunk(2, 2)
-        v = v.unflatten(-1, (self.n_head, -1))
+
+        def turned(linear: nn.Linear) -> Tensor:
+            weight = linear.weight.unflatten(0, (self.n_head, -1, 2)).transpose(1, 2).flatten(0, 2)
+            halves = F.linear(x, weight).unflatten(-1, (self.n_head, 2, -1))
+            return (halves * turns[0] + halves.flip(-2) * turns[1]).flatten(-2).to(halves.dtype)
+
+        q, k, v = (
+            turned(self.query),
+            turned(self.key),
+            self.value(x).unflatten(-1, (self.n_head, -1)),
+        )
         return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, starts: Tensor | None) -> Tensor:

@@ -1,7 +1,6 @@
 """Every executor against `dense` in fp64: the output, the last state and each gradient."""
 
 import dataclasses
-from collections import defaultdict
 from statistics import median
 from typing import NamedTuple
 
@@ -140,16 +139,14 @@ def test_half_precision_error_is_at_most_twice_the_plain_models(executor, device
     # Most of the error is from relus that flip, which is luck: hence many units and seeds.
     sizes = Case(1, 260, 16, 4, 32) if device == "cpu" else Case(2, 1100, 256, 8, 512)
     case = sizes._replace(layers=1) if stateful else sizes._replace(length=96, stateful=False)
-    ratios = defaultdict(list)
+    found = {"dense": [], executor: []}
     for seed in range(9):
         case = case._replace(seed=seed)
         expected = exact(case, device)
-        plain = errors(results(case, case.model("dense", device), dtype), expected)
-        for name, error in errors(
-            results(case, case.model(executor, device), dtype), expected
-        ).items():
-            ratios[name].append(error / plain[name])
-    assert not {name: r for name, r in ratios.items() if not median(r) <= 2}
+        for name, each in found.items():
+            each.append(errors(results(case, case.model(name, device), dtype), expected))
+    plain, fast = ({k: median(x[k] for x in each) for k in expected} for each in found.values())
+    assert not {name: (x, plain[name]) for name, x in fast.items() if not x <= 2 * plain[name]}
 
 
 @fast

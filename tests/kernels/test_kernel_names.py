@@ -6,7 +6,6 @@ import re
 import pytest
 
 from dragon_exp.kernels.triton import steps
-from dragon_exp.kernels.triton.tiles import TOKEN
 
 KERNELS = set(re.findall(r'"(\w+\.\w+)"', inspect.getsource(steps))) - {"access.tiled"}
 
@@ -16,9 +15,3 @@ def test_every_kernel_name_resolves():
     assert callable(steps._load("access.tiled"))
     for name in KERNELS:
         assert isinstance(steps._load(name), triton.KernelInterface), name
-
-
-def test_each_one_token_kernel_has_tile_sizes():
-    assert set(TOKEN) == {name for name in KERNELS if name.startswith("token.")} - {
-        "token.add_parts"
-    }

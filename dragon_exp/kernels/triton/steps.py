@@ -17,7 +17,8 @@ from dragon_exp.kernels.triton.gpu import gpu_of, is_assumed
 from dragon_exp.kernels.triton.tiles import (
     FEW_ROWS,
     OUTER_ROWS,
-    TOKEN,
+    TOKEN_ELEMENTS,
+    TOKEN_STEP,
     Tile,
     holding_tile,
     span,
@@ -289,15 +290,14 @@ def _launch_token(
     """Launch a kernel of `token.py` for x [H, B, n], and add its parts into [groups, D]."""
     heads, rows, n = x.shape
     block = _next_power_of_2(width)
-    elements, at_once, warps = TOKEN[kernel]
-    neurons, step = (min(max(2, size // block), 128) for size in (elements, at_once))
+    neurons, step = (min(max(2, size // block), 128) for size in (TOKEN_ELEMENTS, TOKEN_STEP))
     tiles = _cdiv(n, neurons)
     parts, total = (
         x.new_empty(size, width, dtype=torch.float32) for size in (rows * heads * tiles, groups)
     )
     _launch(
         kernel, (rows * tiles, heads), x, *args, parts, rows,
-        n=n, D=width, BN=neurons, STEP=step, BD=block, num_warps=warps, **options,
+        n=n, D=width, BN=neurons, STEP=step, BD=block, **options,
     )  # fmt: skip
     count, columns = len(parts) // groups, 8 if rows <= FEW_ROWS else 32
     _launch(
@@ -317,17 +317,20 @@ def token(
     gate = None if operands.gate is None else operands.gate.float().contiguous()
     queries = (before[1], after[1]) if len(before) > 1 else (None, None)
     recent = operands.recent and tuple(operands.recent)
+    # A single warp never waits for another, but its registers hold only half-precision weights.
+    warps = encoder.element_size() // 2
     a = _launch_token(
         "token.attend", x, width, rows * heads,
         v.contiguous(), encoder if is_few else None, operands.rotation, operands.log_decay, gate,
         heads - operands.shifted, (before[0], after[0], *queries), recent, x,
         W=0 if operands.recent is None else operands.recent.values.shape[1],
+        num_warps=warps if recent else 2,
     ).view(rows, heads, 1, width)  # fmt: skip
     if operands.sum_over_head is not None:
         a = operands.sum_over_head(a).contiguous()
     if not is_few:
         return emit_token(a, x, operands)
-    return _launch_token("token.emit", x, width, rows, a, x, encoder_v, decoder)
+    return _launch_token("token.emit", x, width, rows, a, x, encoder_v, decoder, num_warps=warps)
 
 
 def cross_entropy_(logits: Tensor, targets: Tensor, vocab: int, gradient: bool) -> Tensor:
@@ -335,7 +338,7 @@ def cross_entropy_(logits: Tensor, targets: Tensor, vocab: int, gradient: bool) 
     losses = logits.new_empty(rows, dtype=torch.float32)
     _launch(
         "loss.cross_entropy", (rows,), logits, logits, targets.contiguous(), losses, vocab, padded,
-        GRADIENT=gradient, BLOCK=min(_next_power_of_2(padded), 8192), num_warps=16,
+        GRADIENT=gradient, BLOCK=min(_next_power_of_2(padded), 4096), STAGES=4, num_warps=8,
     )  # fmt: skip
     return losses
 

@@ -23,7 +23,7 @@ class Tile(NamedTuple):
 
 # The fastest found on an H200 for the paper's model. They need Hopper's 227 KiB of shared memory.
 HOPPER = {
-    "encode": Tile(64, 128, 256, 4, 3, occupancy=1),
+    "encode": Tile(64, 128, 128, 4, 3),
     "scores": Tile(128, 128, 64, 4, 3),
     "scan": Tile(128, 256, 32, 8, 5),
     "gate": Tile(64, 128, 256, 4, 3, occupancy=1),
@@ -34,8 +34,8 @@ HOPPER = {
     "encode_backward_states": Tile(128, 128, 64, 4, 3),
     # When D is too wide for a program to hold its weights:
     "encode_streamed": Tile(128, 128, 32, 4, 4, parts=2),
-    "gate_streamed": Tile(128, 128, 64, 8, 3, parts=2),
-    "gate_backward_streamed": Tile(128, 128, 64, 4, 3, parts=2),
+    "gate_streamed": Tile(128, 128, 32, 4, 4, parts=2),
+    "gate_backward_streamed": Tile(128, 128, 32, 4, 4, parts=4),
 }
 # For activations that stay in the L2 cache, where more and smaller programs fill the GPU better.
 SMALL_ELEMENTS = 2**23
@@ -49,9 +49,9 @@ HOPPER_SMALL = HOPPER | {
 PORTABLE = Tile(64, 128, 32, 4, 3)  # within the 99 KiB that every GPU since Ampere has
 FP32 = Tile(32, 32, 32, 4, 2)  # without tensor cores, operands live in registers
 OUTER_ROWS = 16  # an `Outer` is read as this many rows, the fewest that a product takes
-# For each program of a one-token kernel: the elements of ρ or the decoder that it takes, how many
-# of them it loads at once, and its warps.
-TOKEN = {"token.attend": (16384, 4096, 4), "token.emit": (16384, 4096, 4)}
+# A program of a one-token kernel takes this many elements of a matrix, and of ρ or the decoder it
+# loads this many at once.
+TOKEN_ELEMENTS, TOKEN_STEP = 8192, 4096
 FEW_ROWS = 2  # with more, cuBLAS multiplies by the weights, which it reads once for all rows
 
 
