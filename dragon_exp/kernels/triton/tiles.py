@@ -51,7 +51,7 @@ FP32 = Tile(32, 32, 32, 4, 2)  # without tensor cores, operands live in register
 OUTER_ROWS = 16  # an `Outer` is read as this many rows, the fewest that a product takes
 # A program of a one-token kernel takes this many elements of a matrix, and of ρ or the decoder it
 # loads this many at once.
-TOKEN_ELEMENTS, TOKEN_STEP = 8192, 4096
+TOKEN_ELEMENTS, TOKEN_STEP = 8192, 2048
 FEW_ROWS = 2  # with more, cuBLAS multiplies by the weights, which it reads once for all rows
 
 
