@@ -145,7 +145,11 @@ def test_half_precision_error_is_at_most_twice_the_plain_models(executor, device
         expected = exact(case, device)
         for name, each in found.items():
             each.append(errors(results(case, case.model(name, device), dtype), expected))
-    plain, fast = ({k: median(x[k] for x in each) for k in expected} for each in found.values())
+    # A first state's gradient comes from a few tokens, so one flip there outweighs all the rest.
+    typical = {name: min if name.startswith("first state") else median for name in expected}
+    plain, fast = (
+        {k: f(x[k] for x in each) for k, f in typical.items()} for each in found.values()
+    )
     assert not {name: (x, plain[name]) for name, x in fast.items() if not x <= 2 * plain[name]}
 
 

@@ -6,15 +6,14 @@ import triton.language as tl
 
 @triton.jit
 def cross_entropy(
-    logits, targets, losses, vocab, padded,
-    GRADIENT: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
+    logits, targets, losses, vocab, padded, GRADIENT: tl.constexpr, BLOCK: tl.constexpr
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     logits += row * padded
     target = tl.load(targets + row)
     # Each lane keeps its own sum, so one reduction serves the whole row.
     peaks, sums = tl.full((BLOCK,), -1e30, tl.float32), tl.zeros((BLOCK,), tl.float32)
-    for first in tl.range(0, padded, BLOCK, num_stages=STAGES):
+    for first in range(0, padded, BLOCK):
         columns = first + tl.arange(0, BLOCK)
         # A mask by `padded`, which is aligned, allows wide loads.
         x = tl.load(logits + columns, columns < padded, other=0.0).to(tl.float32)
@@ -28,7 +27,7 @@ def cross_entropy(
     tl.store(losses + row, log_sum - (chosen - peak))
     if GRADIENT:
         tl.debug_barrier()  # every warp must have read the target's logit
-        for first in tl.range(0, padded, BLOCK, num_stages=STAGES):
+        for first in range(0, padded, BLOCK):
             columns = first + tl.arange(0, BLOCK)
             x = tl.load(logits + columns, columns < padded, other=0.0).to(tl.float32)
             gradient = tl.exp(x - peak - log_sum) - (columns == target).to(tl.float32)

@@ -338,7 +338,7 @@ def cross_entropy_(logits: Tensor, targets: Tensor, vocab: int, gradient: bool) 
     losses = logits.new_empty(rows, dtype=torch.float32)
     _launch(
         "loss.cross_entropy", (rows,), logits, logits, targets.contiguous(), losses, vocab, padded,
-        GRADIENT=gradient, BLOCK=min(_next_power_of_2(padded), 4096), STAGES=4, num_warps=8,
+        GRADIENT=gradient, BLOCK=min(_next_power_of_2(padded), 2048), num_warps=4,
     )  # fmt: skip
     return losses
 
