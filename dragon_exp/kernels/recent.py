@@ -11,9 +11,9 @@ from torch import Tensor
 
 
 class Recent(NamedTuple):
-    """One layer's last `count` tokens, in fixed tensors with room for W."""
+    """One layer's last `length` tokens, in fixed tensors with room for W."""
 
-    count: Tensor  # int64, [1]
+    length: Tensor  # int64, [1]
     queries: Tensor  # [B, H, 1 + W, n]. The first is of the token before these: a shifted key.
     values: Tensor  # [B, W, D]
     # The running sum of log decays since ρ was last written, in fp64.
@@ -21,10 +21,10 @@ class Recent(NamedTuple):
     clock: Tensor  # [B, H, 1 + W], after each number of tokens
 
 
-def new_recent(rho: Tensor, count: Tensor, room: int, dtype: torch.dtype) -> Recent:
+def new_recent(rho: Tensor, length: Tensor, room: int, dtype: torch.dtype) -> Recent:
     rows, heads, n, width = rho.shape
     return Recent(
-        count,
+        length,
         rho.new_zeros(rows, heads, 1 + room, n, dtype=dtype),
         rho.new_zeros(rows, room, width, dtype=dtype),
         *(rho.new_zeros(rows, heads, size, dtype=torch.float64) for size in (room, 1 + room)),

@@ -188,7 +188,7 @@ def _read_and_write(
 def _read_and_defer(
     q: Tensor, v: Tensor, operands: Operands, rho: Tensor, recent: Recent
 ) -> Tensor:
-    count, room = recent.count, recent.values.shape[1]
+    count, room = recent.length, recent.values.shape[1]
     now = recent.clock.index_select(2, count) + (0 if operands.gate is None else operands.gate)
     is_waiting = torch.arange(room, device=q.device) < count
     weights = torch.where(is_waiting, (now - recent.written_at).exp(), 0).to(q.dtype)

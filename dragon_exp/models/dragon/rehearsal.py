@@ -7,9 +7,7 @@ import torch
 from dragon_exp.kernels.triton.ahead import only_compiling
 from dragon_exp.kernels.triton.tiles import SMALL_ELEMENTS
 
-MOST_ELEMENTS = (
-    2**26
-)  # in the copy's matrix, and in a row's neurons: larger ones take too much room
+MOST_ELEMENTS = 2**26  # in the copy's matrix, and in a row's neurons. More take too much memory
 
 
 def compile_kernels(model: Any, rows: int, length: int, device: torch.device) -> None:
