@@ -271,7 +271,7 @@ class Tunable(Protocol):
 
 
 @runtime_checkable
-class Rehearsing(Protocol):
+class Precompiling(Protocol):
     def compile_kernels(self, rows: int, length: int, device: torch.device) -> None:
         """Compile ahead, and side by side, what steps on rows × length tokens will need."""
 

@@ -28,7 +28,7 @@ from dragon_exp.hardware.devices import autocast
 from dragon_exp.hardware.heap import keep_freed_memory
 from dragon_exp.lightning_internals import leave_signals_alone, pass_only_the_batch
 from dragon_exp.models.build import Values, start_model
-from dragon_exp.models.contracts import Keyed, Rehearsing, Tunable
+from dragon_exp.models.contracts import Keyed, Precompiling, Tunable
 from dragon_exp.optim.groups import Groups
 from dragon_exp.parallel.base import Strategy, build_strategy
 from dragon_exp.parallel.ranks import Ranks
@@ -102,7 +102,7 @@ def _reporting(job: Job, is_rank_zero: bool) -> Iterator[RunLogger | None]:
 
 def _compile_kernels(strategy: Strategy) -> None:
     model, layout, device = strategy.objective.model, strategy.layout, strategy.root_device
-    if isinstance(model, Rehearsing) and (length := strategy.config.data.seq_len):
+    if isinstance(model, Precompiling) and (length := strategy.config.data.seq_len):
         with autocast(device, layout.precision):
             model.compile_kernels(layout.micro_batch_size, length, device)
 

@@ -13,11 +13,14 @@ from dragon_exp.errors import UsageError
 from dragon_exp.inference.export.one_module import Symbol, one_module
 
 _CAUSAL_LM, _EXECUTORS = "dragon_exp.inference.export.causal_lm", "dragon_exp.kernels.executors"
-# With these three replaced, nothing leads to the fast executors.
+_DRAGON, _NOTHING = "dragon_exp.models.dragon", Symbol(_CAUSAL_LM, "nothing")
+# With these replaced, nothing leads to the fast executors.
 _REPLACED = {
     Symbol(_EXECUTORS, "choose_executor"): Symbol(_CAUSAL_LM, "always_as_written"),
-    Symbol(_EXECUTORS, "fast_executor"): Symbol(_CAUSAL_LM, "nothing"),
-    Symbol("dragon_exp.models.dragon.recognition", "is_edited"): Symbol(_CAUSAL_LM, "nothing"),
+    Symbol(_EXECUTORS, "fast_executor"): _NOTHING,
+    Symbol(f"{_DRAGON}.recognition", "is_edited"): _NOTHING,
+    Symbol(f"{_DRAGON}.precompile", "compile_kernels"): _NOTHING,
+    Symbol(f"{_DRAGON}.deferred", "DeferredWrites"): _NOTHING,
 }
 CONFIG_CLASS, MODEL_CLASS = "DragonExpConfig", "DragonExpForCausalLM"
 _ENTRY = '''"""A model that was trained with dragon_exp. It needs only torch and transformers.

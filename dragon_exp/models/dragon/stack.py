@@ -12,12 +12,12 @@ from torch.utils.checkpoint import checkpoint
 
 from dragon_exp.config.fields import keys_of
 from dragon_exp.errors import UsageError, suggest
-from dragon_exp.kernels.executors import FAST, choose_executor
+from dragon_exp.kernels.executors import choose_executor, fast_executor
 from dragon_exp.kernels.layer import Matrices, round_matrices
 from dragon_exp.kernels.recent import Recent
 from dragon_exp.models.base import StagedModel
 from dragon_exp.models.contracts import Head, Isolating, Share, SplitAxes, Splittable, Stage, State
-from dragon_exp.models.dragon import deferred, recognition, rehearsal
+from dragon_exp.models.dragon import deferred, precompile, recognition
 from dragon_exp.models.dragon.block_attention import BlockAttention
 from dragon_exp.models.dragon.config import DragonConfig
 from dragon_exp.models.dragon.layer import Layer
@@ -134,7 +134,7 @@ class Stack(StagedModel):
 
     def deferred_writes(self, state: State) -> deferred.DeferredWrites | None:
         if (
-            self.executor_on(self.slopes.device)[0] not in FAST
+            not fast_executor(self.executor_on(self.slopes.device)[0], self.slopes)
             or self.quant.codes_activations
             or (self.training and self.dropout)
             or type(self).advance_ is not Stack.advance_
@@ -251,7 +251,7 @@ class Stack(StagedModel):
 
     def compile_kernels(self, rows: int, length: int, device: torch.device) -> None:
         if self.is_stock and self.executor_on(device)[0] == "fused":
-            rehearsal.compile_kernels(self, rows, length, device)
+            precompile.compile_kernels(self, rows, length, device)
 
     def executor_on(self, device: torch.device) -> tuple[str, str | None]:
         """The executor that runs the layer, and why no fast one can, if that is so."""
