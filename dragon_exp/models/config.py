@@ -29,6 +29,7 @@ class GptConfig(SizedModel):
     n_neurons: int | None = result(
         None, "Width of each MLP; null is 4 × `n_embd`.", least=1, below=2**31
     )
+    shifted_heads: int = result(0, "Heads whose keys are those of the token before.", least=0)
 
     implementation = "dragon_exp.models.gpt.GPT"
     title = "a GPT"
@@ -52,6 +53,10 @@ class GptConfig(SizedModel):
 
     def check(self, config: Config) -> None:
         self.check_rotary_pairs("n_embd")
+        if self.shifted_heads > self.n_head:
+            raise UsageError(
+                f"model.shifted_heads can be at most model.n_head, which is {self.n_head}."
+            )
 
 
 @dataclass

@@ -36,9 +36,11 @@ def _is_plain(module: nn.Module) -> bool:
 
 
 class Block(nn.Module):
-    def __init__(self, index: int, n_embd: int, n_head: int, n_neurons: int, p: float) -> None:
+    def __init__(
+        self, index: int, n_embd: int, n_head: int, n_neurons: int, p: float, shifted_heads: int = 0
+    ) -> None:
         super().__init__()
-        self.index, self.n_head, self.p = index, n_head, p
+        self.index, self.n_head, self.p, self.shifted_heads = index, n_head, p, shifted_heads
         self.compiles = False
         self.query = nn.Linear(n_embd, n_embd, bias=False)
         self.key = nn.Linear(n_embd, n_embd, bias=False)
@@ -99,7 +101,18 @@ class Block(nn.Module):
         )
         return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
 
+    def _shifted(self, k: Tensor, starts: Tensor | None) -> Tensor:
+        """On the last heads, a token takes the key of the one before it, or zero if it is first."""
+        k = k.transpose(1, 2)
+        before = F.pad(k[:, :-1], (0, 0, 0, 0, 1, 0))
+        if starts is not None:
+            before = before.masked_fill(starts[:, :, None, None], 0)
+        is_plain = torch.arange(self.n_head, device=k.device) < self.n_head - self.shifted_heads
+        return torch.where(is_plain[:, None], k, before).transpose(1, 2)
+
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, starts: Tensor | None) -> Tensor:
+        if self.shifted_heads:
+            k = self._shifted(k, starts)
         mask = None
         if starts is not None:
             document = starts.cumsum(1)[:, None, :, None]
@@ -119,11 +132,12 @@ class GPT(StagedModel):
         n_head: int,
         n_neurons: int | None = None,
         dropout: float = 0.0,
+        shifted_heads: int = 0,
     ) -> None:
         super().__init__(dropout)
         self.embed = nn.Embedding(vocab_size, n_embd)
         self.blocks = nn.ModuleList(
-            Block(index, n_embd, n_head, n_neurons or 4 * n_embd, dropout)
+            Block(index, n_embd, n_head, n_neurons or 4 * n_embd, dropout, shifted_heads)
             for index in range(n_layer)
         )
         self.lm_head = LinearHead(n_embd, vocab_size, bias=False)

@@ -56,8 +56,9 @@ def test_initial_weights_depend_on_the_seed_and_the_parameter_alone():
     assert model.encoder.std().item() == pytest.approx(0.02, rel=0.02)
 
 
-def test_gpt_equals_attention_written_out():
-    model = build_model(GptConfig(**SMALL), 50, 0).double()
+@pytest.mark.parametrize("shifted", [0, 1, 2])
+def test_gpt_equals_attention_written_out(shifted):
+    model = build_model(GptConfig(**SMALL, shifted_heads=shifted), 50, 0).double()
     for parameter in model.parameters():
         parameter.data *= 10
     angles = torch.arange(9.0).double()[:, None] * 10000 ** (-torch.arange(0, 8, 2).double() / 8)
@@ -68,9 +69,24 @@ def test_gpt_equals_attention_written_out():
         q, k = (
             torch.view_as_complex(f(h).view(4, 9, 2, 4, 2)) * turn for f in (block.query, block.key)
         )
+        for head in range(2 - shifted, 2):
+            k[:, 1:, head], k[:, 0, head] = k[:, :-1, head].clone(), 0
         scores = torch.einsum("bthi,bshi->bhts", q, k.conj()).real / 8**0.5
         weights = scores.masked_fill(torch.ones(9, 9).triu(1).bool(), -torch.inf).softmax(-1)
         mixed = torch.einsum("bhts,bshi->bthi", weights, block.value(h).view(4, 9, 2, 8))
         x = x + block.attention_out(mixed.flatten(2))
         x = x + block.mlp_out(F.gelu(block.mlp_in(F.layer_norm(x, [16]))))
     torch.testing.assert_close(model(TOKENS), model.lm_head(F.layer_norm(x, [16])))
+
+
+def test_a_gpts_shifted_keys_stop_at_the_start_of_a_document():
+    model = build_model(GptConfig(**SMALL, shifted_heads=1), 50, 0).double()
+    for parameter in model.parameters():
+        parameter.data *= 10
+    starts = (torch.arange(9) % 5 == 0).expand(4, 9)
+    torch.testing.assert_close(model(TOKENS, starts)[:, 5:], model(TOKENS[:, 5:]))
+
+
+def test_a_gpt_has_no_more_shifted_heads_than_heads():
+    with pytest.raises(dragon_exp.UsageError, match=r"at most model\.n_head, which is 4"):
+        check_config(dragon_exp.compose(["model=gpt_tiny", "model.shifted_heads=5"]))
