@@ -1,5 +1,5 @@
 # `make run` installs the package into .venv first. `make test` and `make install` add the extras.
-# ARGS is passed on:
+# ARGS is passed on, and in `make run` it takes the place of the first run's preset:
 #   make run ARGS="parallel=fsdp"
 PYTHON ?= python3
 BIN := .venv/bin
@@ -7,7 +7,7 @@ BIN := .venv/bin
 .PHONY: run test test-all lint install
 
 run: .venv/runnable
-	$(BIN)/python -m dragon_exp $(ARGS)
+	$(BIN)/python -m dragon_exp $(or $(ARGS),experiment=first_run)
 
 test: install
 	$(BIN)/python -m pytest -n 2 -m "not slow" $(ARGS)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from dragon_exp.config.fields import result
+from dragon_exp.config.fields import execution, result
 from dragon_exp.config.schema import CallbackConfig, Config
 from dragon_exp.errors import UsageError
 
@@ -53,4 +53,12 @@ class SwaConfig(CallbackConfig):
             )
 
 
-CHOICES = [EarlyStoppingConfig, SwaConfig]
+@dataclass
+class CurveConfig(CallbackConfig):
+    name: str = "curve"
+    every: int | None = execution(None, "Steps between pictures, besides the last.", least=1)
+
+    implementation = "dragon_exp.training.callbacks.curve.Curve"
+
+
+CHOICES = [EarlyStoppingConfig, SwaConfig, CurveConfig]

@@ -4,7 +4,6 @@ import logging
 import math
 import sys
 import time
-from collections import deque
 from datetime import timedelta
 from typing import Any
 
@@ -14,6 +13,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from dragon_exp.runs.console import log
 from dragon_exp.training.callbacks.base import Order, StepCallback
+from dragon_exp.training.time_left import TimeLeft
 
 _LINE_SECONDS = 10
 
@@ -25,10 +25,11 @@ class ProgressReport(StepCallback):
     def __init__(self) -> None:
         self.bar: Progress | None = None
         self._printed_at = -math.inf
+        self._validating_since: float | None = None
 
     def on_fit_start(self, trainer: Trainer, *_: Any) -> None:
-        self._first_step = self.module.step
-        self._times = deque[tuple[int, float]]()  # steps with a row, and their times
+        keys = self.module.config.trainer
+        self._time_left = TimeLeft(self.module.step, keys.max_steps, keys.val_every)
         self._has_other_bar = trainer.progress_bar_callback is not None
         if sys.stdout.isatty() and not self._has_other_bar:
             columns = (MofNCompleteColumn(), BarColumn(20), TextColumn("{task.description}"))
@@ -38,11 +39,15 @@ class ProgressReport(StepCallback):
             self.bar.start()
 
     def on_validation_start(self, *_: Any) -> None:
+        self._validating_since = time.monotonic()
         if self.bar:
             self.bar.update(self._task, description="validating")
 
     def on_step_end(self) -> None:
         module, row, now = self.module, self.module.row, time.monotonic()
+        if self._validating_since is not None:
+            self._time_left.validated(now - self._validating_since)
+            self._validating_since = None
         if self.bar:
             self.bar.update(self._task, completed=module.step)
         if not module.writes_row:
@@ -58,8 +63,8 @@ class ProgressReport(StepCallback):
         ):
             if key in row:
                 parts.append(form.format(row[key]))
-        if (seconds := self._step_seconds(module.step, now)) and module.step < total:
-            parts.append(f"{timedelta(seconds=round(seconds * (total - module.step)))} left")
+        if (seconds := self._time_left.seconds(module.step, now)) is not None:
+            parts.append(f"{timedelta(seconds=round(seconds))} left")
         if self.bar:
             self.bar.update(self._task, description="  ".join(parts))
         shown = "val/loss" in row or (not self.bar and now > self._printed_at + _LINE_SECONDS)
@@ -67,14 +72,6 @@ class ProgressReport(StepCallback):
         self._printed_at = now if shown else self._printed_at
         line = f"step {module.step:>{len(str(total))}}/{total}  {'  '.join(parts)}"
         log.log(logging.INFO if shown else logging.DEBUG, line)
-
-    def _step_seconds(self, step: int, now: float) -> float | None:
-        """The mean over the later half of this launch. Early steps compile and fill caches."""
-        times = self._times
-        times.append((step, now))
-        while len(times) > 2 and times[1][0] <= (self._first_step + step) / 2:
-            times.popleft()
-        return (now - times[0][1]) / (step - times[0][0]) if step > times[0][0] else None
 
     def teardown(self, *_: Any, **__: Any) -> None:
         if self.bar:
