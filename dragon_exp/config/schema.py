@@ -379,11 +379,14 @@ class Config:
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     run: RunConfig = field(default_factory=RunConfig)
 
+    def schedules(self) -> list[ScheduleConfig]:
+        """The run's schedule, and then those of the groups that have their own."""
+        return [self.schedule, *(each.schedule for each in self.groups.values() if each.schedule)]
+
     def nodes(self) -> list[Node]:
         """Every choice, in the order of their checks.
 
         The layout is last: if a task refuses a layout, that error is clearer than the layout's own.
         """
-        schedules = filter(None, (self.schedule, *(each.schedule for each in self.groups.values())))
-        trained = (self.model, self.data, self.optimizer, *schedules, self.task)
+        trained = (self.model, self.data, self.optimizer, *self.schedules(), self.task)
         return [*trained, *self.callbacks.values(), self.logger, self.parallel]

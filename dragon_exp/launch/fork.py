@@ -66,8 +66,8 @@ def inheritance(parent: Config, step: int, replaced: Collection[str]) -> dict[st
     config = copy.deepcopy(parent)
     trainer, total = config.trainer, config.schedule.total_steps
     trainer.stop_at = trainer.max_time = None
-    for schedule in (config.schedule, *(group.schedule for group in config.groups.values())):
-        if schedule and schedule.total_steps == total == trainer.max_steps:
+    for schedule in config.schedules():
+        if schedule.total_steps == total == trainer.max_steps:
             schedule.total_steps = None  # it was as long as the run, and stays so
     if "freeze" in replaced:
         for name, group in list(config.groups.items()):
@@ -88,9 +88,8 @@ def inheritance(parent: Config, step: int, replaced: Collection[str]) -> dict[st
 def resolve_fork(config: Config, folder: RunFolder) -> None:
     """Make `config` describe the whole run, the parent's steps included."""
     config.run.fork_from, step, earlier = fork_point(config, folder)
-    for schedule in (config.schedule, *(group.schedule for group in config.groups.values())):
-        if schedule:
-            schedule.fork_at(step)
+    for schedule in config.schedules():
+        schedule.fork_at(step)
     config.model.keep_as_stored(earlier.model)
     config.data.keep_reading_as(earlier.data)
     config.data.add_history(step, earlier.data)

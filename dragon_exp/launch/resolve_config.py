@@ -53,9 +53,8 @@ def fill_auto_keys(config: Config, folder: RunFolder, stored: Config | None) -> 
     if (epochs := config.trainer.max_epochs) is not None:
         set_steps(config, Fraction(str(epochs)) * _rows_in_epoch(config, folder))
     total = stored.schedule.total_steps if stored else config.trainer.max_steps
-    total = config.schedule.total_steps = config.schedule.total_steps or total
-    for schedule in filter(None, (group.schedule for group in config.groups.values())):
-        schedule.total_steps = schedule.total_steps or total
+    for schedule in config.schedules():
+        schedule.total_steps = schedule.total_steps or config.schedule.total_steps or total
     for node in config.nodes():
         node.resolve(config)
     return config

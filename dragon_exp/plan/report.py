@@ -195,8 +195,7 @@ def _schedule(config: Config, groups: Groups) -> list[Report]:
     last, own = config.trainer.max_steps - 1, config.groups.values()
     steps = {last * quarter // 4 for quarter in range(5)}
     steps |= {step for group in own for step in (group.freeze_from, group.freeze_until) if step}
-    for schedule in filter(None, (config.schedule, *(group.schedule for group in own))):
-        steps.add((schedule.warmup_steps or 1) - 1)
+    steps |= {(schedule.warmup_steps or 1) - 1 for schedule in config.schedules()}
     rated = [name for name, g in config.groups.items() if g.lr_scale != 1 or g.schedule]
     optimizer = build_optimizer(config, dict(groups.model.named_parameters()), groups, [])
 
