@@ -2,7 +2,8 @@
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 _NEAR = 0.7  # two swapped letters of four give 0.75
 
@@ -13,6 +14,15 @@ class UsageError(ValueError):
 
 class RunError(RuntimeError):
     """A run that started and failed. Exit code 1."""
+
+
+@contextmanager
+def errors_prefixed(subject: str) -> Iterator[None]:
+    """Start each `UsageError` with `subject`, to say which key, file or job it is about."""
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"{subject}: {error}") from None
 
 
 def suggest(word: str, options: Iterable[str]) -> str:

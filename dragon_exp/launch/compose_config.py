@@ -1,7 +1,6 @@
 """Compose a config from overrides, with Hydra. The caller passes it on to `check_config`."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import cast
 
 from omegaconf import DictConfig, OmegaConf
@@ -21,15 +20,6 @@ from dragon_exp.errors import UsageError
 from dragon_exp.launch.fork import fork_point, inheritance
 from dragon_exp.launch.starting_weights import find_source, find_start
 from dragon_exp.runs.folder import RunFolder
-
-
-@contextmanager
-def errors_prefixed(subject: str) -> Iterator[None]:
-    """Start each `UsageError` with `subject`, to say which of several configs was refused."""
-    try:
-        yield
-    except UsageError as error:
-        raise UsageError(f"{subject}: {error}") from None
 
 
 def compose_config(
@@ -137,4 +127,5 @@ def _source_config(config: Config) -> tuple[Config, bool]:
     if folder.holds_run():  # the run inherited at its first launch; the source may be gone
         return folder.config(), True
     source = find_source(config)
+    assert source
     return source.config, source.kind != "bdh"

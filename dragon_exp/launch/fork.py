@@ -10,7 +10,7 @@ from dragon_exp.config.parse import to_dict
 from dragon_exp.config.paths import user_path
 from dragon_exp.config.schema import Config, GroupConfig
 from dragon_exp.config.tags import differences, result_keys
-from dragon_exp.errors import UsageError
+from dragon_exp.errors import UsageError, errors_prefixed
 from dragon_exp.runs.checkpoints import Checkpoint
 from dragon_exp.runs.console import log
 from dragon_exp.runs.folder import RunFolder
@@ -28,10 +28,8 @@ _MAY_CHANGE = (
 def find_parent(config: Config) -> StoredModel:
     """The checkpoint that run.fork_from names."""
     assert config.run.fork_from is not None
-    try:
+    with errors_prefixed("run.fork_from"):
         parent = find_stored(config.run.fork_from)
-    except UsageError as error:
-        raise UsageError(f"run.fork_from: {error}") from None
     if parent.kind != "checkpoint":
         raise UsageError(
             f"run.fork_from needs a checkpoint, and {parent.path} has no optimizer state. To "

@@ -13,7 +13,7 @@ from dragon_exp.runs.folder import RunFolder
 
 def prepare(config: Config) -> dict[str, Any]:
     config = fill_auto_keys(config, RunFolder.of(config.run), None)
-    dataset = build_dataset(config, find_source(config) if config.run.has_source else None)
+    dataset = build_dataset(config, find_source(config))
     report, wanted = describe_data(dataset), config.trainer.accelerator
     if isinstance(dataset, Cached):
         report |= dataset.prepare_cache(this_machine().accelerator if wanted == "auto" else wanted)

@@ -91,7 +91,7 @@ def assumptions(config: Config, layout: Layout) -> list[str]:
 
 def blank_dataset(config: Config) -> Dataset:
     """Batches of the run's shapes. The data is not read, if it offers a blank form."""
-    data, source = config.data, find_source(config) if config.run.has_source else None
+    data, source = config.data, find_source(config)
     if (data.seq_len or 0) > MOST_TOKENS:
         raise UsageError(
             f"A plan is for rows of at most {MOST_TOKENS:,} tokens. Lower data.seq_len."

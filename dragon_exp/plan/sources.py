@@ -24,8 +24,7 @@ def plan_sources(config: Config) -> tuple[dict[str, Any] | None, list[str]]:
         has_only_files = all(text.path for text in data.texts().values())
         if not has_only_files or sum(file.stat().st_size for file in files) > MOST_BYTES:
             raise UsageError("Run prepare with the same overrides first.")
-        source = find_source(config) if config.run.has_source else None
-        return cast(Mixture, build_dataset(config, source)).sizes
+        return cast(Mixture, build_dataset(config, find_source(config))).sizes
 
     try:
         sizes, notes = noted_sizes(data, measure), []

@@ -12,9 +12,9 @@ from dragon_exp.config.compose import Sources, escaped, key_of, quote
 from dragon_exp.config.paths import user_path
 from dragon_exp.config.schema import Config
 from dragon_exp.config.tags import differences, result_keys
-from dragon_exp.errors import UsageError, suggest
+from dragon_exp.errors import UsageError, errors_prefixed, suggest
 from dragon_exp.launch.check_config import check_config
-from dragon_exp.launch.compose_config import compose_config, errors_prefixed
+from dragon_exp.launch.compose_config import compose_config
 from dragon_exp.launch.resolve_config import fill_auto_keys
 from dragon_exp.runs.console import log
 from dragon_exp.runs.folder import RunFolder

@@ -21,9 +21,9 @@ from dragon_exp.config.compose import (
 )
 from dragon_exp.config.parse import parse
 from dragon_exp.config.schema import Config
-from dragon_exp.errors import UsageError
+from dragon_exp.errors import UsageError, errors_prefixed
 from dragon_exp.launch.check_config import check_config
-from dragon_exp.launch.compose_config import compose_config, errors_prefixed
+from dragon_exp.launch.compose_config import compose_config
 from dragon_exp.launch.resolve_config import with_absolute_paths
 from dragon_exp.runs.console import log
 from dragon_exp.runs.folder import STATE_FILES, RunFolder
