@@ -6,6 +6,8 @@ or `no`.
 
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -41,18 +43,12 @@ _C_LOADER, _PYTHON_LOADER = _loader(yaml.CSafeLoader), _loader(yaml.SafeLoader)
 
 def read_yaml(file: Path, package: str = "") -> dict[str, Any]:
     """A config file's mapping. `package` is the dotted key that the file is the value of."""
-    text = _text(file)
-    try:
+    text = yaml_text(file)
+    with yaml_errors_explained(file):
         # libyaml is ten times as fast, but refuses the escapes of a file name that is not UTF-8.
         loader = (_PYTHON_LOADER if "\\uDC" in text else _C_LOADER)(text)
         node = loader.get_single_node()
         raw = node and loader.construct_document(_retagged(node, package))
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UsageError(f"{file}{line}: {error.problem}. Correct the YAML.") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        cause = str(error).partition("\n")[0]
-        raise UsageError(f"Cannot read {file}: {cause}. Correct the YAML.") from None
     if not isinstance(raw, dict | None):
         kind = "a list" if isinstance(raw, list) else "one value"
         raise UsageError(f"{file} is {kind}. A config is a mapping, as `--cfg job` prints one.")
@@ -64,13 +60,13 @@ class FileSource(FileConfigSource):
 
     def load_config(self, config_path: str) -> ConfigResult:
         file = Path(self.path, self._normalize_file_name(config_path))
-        header = self._get_header_dict(_text(file))
+        header = self._get_header_dict(yaml_text(file))
         package = header["package"] or ".".join(PurePosixPath(config_path).parent.parts)
         config = OmegaConf.create(read_yaml(file, package.removeprefix("_global_").lstrip(".")))
         return ConfigResult(self.provider, f"file://{self.path}", config, header)
 
 
-def _text(file: Path) -> str:
+def yaml_text(file: Path) -> str:
     try:
         content = file.read_bytes()
         return content.decode(json.detect_encoding(content))  # by its byte-order mark
@@ -80,22 +76,40 @@ def _text(file: Path) -> str:
         raise UsageError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
 
 
+@contextmanager
+def yaml_errors_explained(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UsageError(f"{file}{line}: {error.problem}. Correct the YAML.") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        cause = str(error).partition("\n")[0]
+        raise UsageError(f"Cannot read {file}: {cause}. Correct the YAML.") from None
+
+
+def refuse_repeated_keys(node: yaml.MappingNode) -> None:
+    """PyYAML would silently keep the last value."""
+    names = [name.value for name, _ in node.value]
+    for at, (name, _) in enumerate(node.value):
+        if name.value in names[:at] and name.tag != f"{_TAG}merge":
+            raise yaml.MarkedYAMLError(None, None, f"{name.value} is given twice", name.start_mark)
+
+
 def _retagged(node: Any, key: str) -> Any:
     """A copy of the node at `key`, in which each value that YAML would misread is text."""
     if isinstance(node, yaml.ScalarNode):
         return _as_text(node) if _is_text(node, key) else node
     if isinstance(node, yaml.SequenceNode):
         return yaml.SequenceNode(node.tag, [_retagged(each, key) for each in node.value])
-    names = [name.value for name, _ in node.value]
-    if "_target_" in names and not key.startswith("hydra"):
+    refuse_repeated_keys(node)
+    if any(name.value == "_target_" for name, _ in node.value) and not key.startswith("hydra"):
         key += "._target_"  # a user's class has its own types
     entries = []
-    for at, (name, value) in enumerate(node.value):
+    for name, value in node.value:
         if name.tag == f"{_TAG}merge":
             entries.append((name, _retagged(value, key)))
             continue
-        if name.value in names[:at]:
-            raise yaml.MarkedYAMLError(None, None, f"{name.value} is given twice", name.start_mark)
         name = _as_text(name) if key in ("groups", "callbacks") else name
         entries.append((name, _retagged(value, f"{key}.{name.value}".lstrip("."))))
     return yaml.MappingNode(node.tag, entries, node.start_mark, node.end_mark)

@@ -9,7 +9,9 @@ import yaml
 
 from dragon_exp.config.compose import SWEEPS, key_of
 from dragon_exp.config.paths import user_path
-from dragon_exp.errors import UsageError, suggest
+from dragon_exp.config.tags import flattened
+from dragon_exp.config.yaml_files import refuse_repeated_keys, yaml_errors_explained, yaml_text
+from dragon_exp.errors import UsageError, errors_prefixed, suggest
 from dragon_exp.sweep.axes import FOLDER_KEYS
 
 FILE_FORMAT = 1
@@ -33,12 +35,7 @@ class _TextLoader(yaml.BaseLoader):
     """Keeps every value as text, as on a command line, so the schema interprets `1.10` or `no`."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        keys = [key.value for key, _ in node.value]
-        for at, (key, _) in enumerate(node.value):
-            if key.value in keys[:at]:
-                raise yaml.MarkedYAMLError(
-                    None, None, f"{key.value} is given twice", key.start_mark
-                )
+        refuse_repeated_keys(node)
         return super().construct_mapping(node, deep)
 
 
@@ -47,17 +44,11 @@ def read_bundle(name: str) -> Bundle:
     file = user_path(name)
     if not file.is_file() and (SWEEPS / f"{name}.yaml").is_file():
         file = SWEEPS / f"{name}.yaml"
-    try:
-        return _bundle(yaml.load(file.read_bytes(), _TextLoader), file.stem)
-    except OSError as error:
-        raise UsageError(f"Cannot read the bundle {name}: {error.strerror}.") from None
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UsageError(f"{name}{line}: {error.problem}. Correct the YAML.") from None
-    except yaml.YAMLError:
-        raise UsageError(f"{name} is not UTF-8 text. Save it as UTF-8.") from None
-    except UsageError as error:
-        raise UsageError(f"{name}: {error}") from None
+    text = yaml_text(file)
+    with yaml_errors_explained(file):
+        raw = yaml.load(text, _TextLoader)
+    with errors_prefixed(name):
+        return _bundle(raw, file.stem)
 
 
 def _bundle(raw: Any, default_name: str) -> Bundle:
@@ -117,13 +108,13 @@ def _name(raw: Any) -> str:
 def _overrides(raw: Any) -> list[str]:
     """A list of KEY=VALUE, or a mapping."""
     if isinstance(raw, dict):
-        return list(_flattened(raw, ""))
+        return list(_as_overrides(raw))
     if raw and not isinstance(raw, list):
         raise UsageError("overrides must be a list of KEY=VALUE, or a mapping of KEY: VALUE.")
     found: list[str] = []
     for entry in raw or []:
         if isinstance(entry, dict) and not any("=" in key for key in entry):
-            found += _flattened(entry, "")
+            found += _as_overrides(entry)
         elif isinstance(entry, str):
             found.append(entry)
         else:
@@ -131,10 +122,7 @@ def _overrides(raw: Any) -> list[str]:
     return found
 
 
-def _flattened(raw: dict[str, Any], prefix: str) -> Iterator[str]:
-    for key, value in raw.items():
-        if isinstance(value, dict):
-            yield from _flattened(value, f"{prefix}{key}.")
-        else:
-            text = f"[{','.join(map(str, value))}]" if isinstance(value, list) else value
-            yield f"{prefix}{key}={text}"
+def _as_overrides(raw: dict[str, Any]) -> Iterator[str]:
+    for key, value in flattened(raw).items():
+        text = f"[{','.join(map(str, value))}]" if isinstance(value, list) else value
+        yield f"{key}={text}"

@@ -96,6 +96,13 @@ def test_overrides_may_be_a_mapping_whose_values_stay_as_typed(tmp_path):
     ]
 
 
+@pytest.mark.parametrize("text", ["[" * 2000, "name: a\x07"], ids=["deep", "control character"])
+def test_yaml_that_cannot_be_read_gets_one_line(tmp_path, text, capsys):
+    (tmp_path / "b.yaml").write_text(text)
+    assert main(["bundle", str(tmp_path / "b.yaml")]) == 2
+    assert re.fullmatch(r"Error: Cannot read .* Correct the YAML.\n", capsys.readouterr().err)
+
+
 BAD = {
     "": "must be a mapping",
     "stages: []": "stages must be a list",
