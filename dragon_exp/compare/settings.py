@@ -8,11 +8,10 @@ from typing import Any
 from dragon_exp.config.fields import keys_of
 from dragon_exp.config.parse import to_dict
 from dragon_exp.config.schema import GroupConfig
-from dragon_exp.config.tags import data_keys, result_keys
+from dragon_exp.config.tags import GROUP_ORDER, data_keys, result_keys
 from dragon_exp.runs.scan import ScannedRun
 
 FINGERPRINT = "data.fingerprint"
-_ORDER = "the order of groups"
 _GROUP_DEFAULTS = to_dict(GroupConfig())
 # Execution keys that get no column, since they do not change how a step runs.
 _HIDDEN = ("data.cache_dir", "trainer.stop_at", "trainer.max_time")
@@ -75,7 +74,7 @@ def _varying(runs: Sequence[Settings], keys: Sequence[str]) -> list[str]:
 
 def _varies(runs: Sequence[Settings], key: str) -> bool:
     section, _, name = key.partition(".")
-    if key == _ORDER:
+    if key == GROUP_ORDER:
         orders = {tuple(run.result[key]) for run in runs if key in run.result}
         return len(orders) > len({frozenset(order) for order in orders})
     if section == "groups":  # a run without the group acts as one that has its defaults

@@ -9,12 +9,14 @@ from dragon_exp.config.fields import keys_of
 from dragon_exp.config.parse import entry_type, hints, to_dict
 from dragon_exp.config.schema import Config, Node
 
+GROUP_ORDER = "the order of groups"  # listed with the result keys, since the last match wins
+
 
 def result_keys(config: Config) -> dict[str, Any]:
     """Every dotted key that decides the result, except those that the data's fingerprint covers."""
     found = dict(_walk(config, ""))
     if len(config.groups) > 1:
-        found["the order of groups"] = list(config.groups)  # the last match wins
+        found[GROUP_ORDER] = list(config.groups)
     if any(callback.ends_runs for callback in config.callbacks.values()):
         found["trainer.val_every"] = config.trainer.val_every  # it decides where the run ends
     return found
@@ -56,6 +58,14 @@ def differences(before: dict[str, Any], after: dict[str, Any]) -> dict[str, str]
         for key in before | after
         if before.get(key) != after.get(key)
     }
+
+
+def conflicts(stored: Config, config: Config) -> dict[str, str]:
+    """The `differences` that keep `config` from continuing a run. trainer.max_steps may rise."""
+    changed = differences(result_keys(stored), result_keys(config))
+    if config.trainer.max_steps > stored.trainer.max_steps:
+        del changed["trainer.max_steps"]
+    return changed
 
 
 def _walk(node: Any, prefix: str) -> Iterator[tuple[str, Any]]:

@@ -8,7 +8,7 @@ from torch import nn
 from dragon_exp.checkpoint.vocabulary import added_tokens, starting_weights
 from dragon_exp.config.layout import Layout
 from dragon_exp.config.schema import Config
-from dragon_exp.config.tags import differences, result_keys
+from dragon_exp.config.tags import conflicts, differences, result_keys
 from dragon_exp.data.contracts import ChecksSources, Dataset
 from dragon_exp.data.datamodule import overrides
 from dragon_exp.errors import UsageError
@@ -58,18 +58,13 @@ def check_mode(config: Config, folder: RunFolder, stored: Config | None) -> None
 
 
 def _check_same_settings(config: Config, stored: Config, folder: RunFolder) -> None:
-    """A continued run keeps every result key, except that trainer.max_steps may rise."""
-    changed = differences(result_keys(stored), result_keys(config))
-    is_extended = config.trainer.max_steps > stored.trainer.max_steps
-    if is_extended:
-        del changed["trainer.max_steps"]
-    if changed:
+    if changed := conflicts(stored, config):
         raise UsageError(
             f"{folder.path} holds a run with other settings ({'; '.join(changed.values())}). "
             "Give the same ones to continue it, or choose another run.name. To start from its "
             "weights, use run.init_from."
         )
-    if is_extended:
+    if config.trainer.max_steps > stored.trainer.max_steps:
         log.info(
             f"trainer.max_steps is raised from {stored.trainer.max_steps} to "
             f"{config.trainer.max_steps}; schedule.total_steps stays {config.schedule.total_steps}."

@@ -9,16 +9,16 @@ from typing import Any
 from dragon_exp.config.parse import to_dict
 from dragon_exp.config.paths import user_path
 from dragon_exp.config.schema import Config, GroupConfig
-from dragon_exp.config.tags import differences, result_keys
+from dragon_exp.config.tags import GROUP_ORDER, differences, result_keys
 from dragon_exp.errors import UsageError, errors_prefixed
 from dragon_exp.runs.checkpoints import Checkpoint
 from dragon_exp.runs.console import log
 from dragon_exp.runs.folder import RunFolder
 from dragon_exp.runs.stored import StoredModel, find_stored
 
-# The result keys that leave the optimizer's state and the place in the data their meaning.
+# Result keys that a fork may change: the optimizer's state and the place in the data stay valid.
 _MAY_CHANGE = (
-    *("schedule.*", "groups.*", "the order of groups", "callbacks.*", "run.*", "seed"),
+    *("schedule.*", "groups.*", GROUP_ORDER, "callbacks.*", "run.*", "seed"),
     *("trainer.max_steps", "trainer.val_every", "model.dropout", "data.val_max_tokens"),
     *("data.sources.*.weight", "data.sources.*.weight_from", "data.sources.*.val_max_tokens"),
     *(f"optimizer.{key}" for key in ("lr", "weight_decay*", "clip_*", "betas", "eps", "momentum")),

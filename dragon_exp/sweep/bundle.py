@@ -11,7 +11,7 @@ from typing import Any
 from dragon_exp.config.compose import Sources, escaped, key_of, quote
 from dragon_exp.config.paths import user_path
 from dragon_exp.config.schema import Config
-from dragon_exp.config.tags import differences, result_keys
+from dragon_exp.config.tags import conflicts
 from dragon_exp.errors import UsageError, errors_prefixed, suggest
 from dragon_exp.launch.check_config import check_config
 from dragon_exp.launch.compose_config import compose_config
@@ -136,7 +136,10 @@ def _run(
         run, weights = RunFolder.of(config.run), _weights_id(folder, stage.init_from)
         if run.holds_run():
             resolved = fill_auto_keys(config, run, run.config())
-            changes = _changes(resolved, run, stage)
+            changed = conflicts(run.config(), resolved)
+            if stage.init_from:  # those weights are compared by their id, not by their path
+                changed.pop("run.init_from", None)
+            changes = list(changed.values())
             changes += ["its data"] * (name in other_data)
             changes += ["the weights that it starts from"] * (started_from.get(name) != weights)
             if changes:
@@ -173,17 +176,6 @@ def _weights_id(folder: RunFolder, stage: str | None) -> dict[str, Any] | None:
         return None
     run = RunFolder(folder.path / stage)
     return {"id": run.spec()["id"], "step": run.summary()["step"]}
-
-
-def _changes(config: Config, run: RunFolder, stage: BundleStage) -> list[str]:
-    """The result keys that differ from the stored run's, except for a raised max_steps."""
-    stored = run.config()
-    changed = differences(result_keys(stored), result_keys(config))
-    if config.trainer.max_steps > stored.trainer.max_steps:
-        del changed["trainer.max_steps"]
-    if stage.init_from:
-        changed.pop("run.init_from", None)
-    return list(changed.values())
 
 
 def _move_to_superseded(run: RunFolder) -> Path:
