@@ -1,6 +1,7 @@
 """List a config's keys by their tag, and compare two configs."""
 
 import dataclasses
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -54,10 +55,16 @@ def data_nodes(config: Config) -> dict[str, Any]:
 def differences(before: dict[str, Any], after: dict[str, Any]) -> dict[str, str]:
     """'key: old -> new' for each key that differs. A missing key counts as null."""
     return {
-        key: f"{key}: {before.get(key)!r} -> {after.get(key)!r}".replace("None", "null")
+        key: f"{key}: {_written(before.get(key))} -> {_written(after.get(key))}"
         for key in before | after
         if before.get(key) != after.get(key)
     }
+
+
+def _written(value: Any) -> str:
+    """The value's repr, with null for each None that is not inside quotes."""
+    quoted = r"""(['"])(?:\\.|.)*?\1"""
+    return re.sub(f"{quoted}|None", lambda found: found[0] if found[1] else "null", repr(value))
 
 
 def conflicts(stored: Config, config: Config) -> dict[str, str]:

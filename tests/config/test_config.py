@@ -125,6 +125,14 @@ def test_only_result_keys_tell_experiments_apart():
     assert "trainer.val_every" in result_keys(config("callbacks=early_stopping"))
 
 
+def test_a_difference_shows_null_but_keeps_text_that_says_none():
+    found = differences({"NoneOf": 'it\'s "None"'}, {"key": ["a/None", None]})
+    assert list(found.values()) == [
+        r"""NoneOf: 'it\'s "None"' -> null""",
+        "key: null -> ['a/None', null]",
+    ]
+
+
 GPUS, ONE_GPU, MAC = Machine(gpus=8, bf16=True), Machine(gpus=1), Machine(mps=True)
 
 
