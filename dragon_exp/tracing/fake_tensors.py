@@ -12,10 +12,11 @@ import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -54,33 +55,22 @@ class UntraceableError(Exception):
 
 
 @contextmanager
-def overriding(owner: object, **replacements: Any) -> Iterator[None]:
-    """Replace attributes inside the block. It is for changes to torch that have no hook.
-
-    A `TorchFunctionMode` would not do: torch turns it off in backward passes and custom operators.
-    """
-    with ExitStack() as undo:
-        for name, value in replacements.items():
-            if name in vars(owner):
-                undo.callback(setattr, owner, name, vars(owner)[name])
-            else:
-                undo.callback(delattr, owner, name)
-            setattr(owner, name, value)
-        yield
-
-
-@contextmanager
 def fake_mode(accelerator: str) -> Iterator[None]:
-    """Inside, every new tensor is fake, and one on `DEVICE` stands for one on `accelerator`."""
+    """Inside, every new tensor is fake, and one on `DEVICE` stands for one on `accelerator`.
+
+    It patches torch, since a `TorchFunctionMode` is off in backward passes and custom operators.
+    """
     with (
         warnings.catch_warnings(action="ignore"),
-        overriding(logging.getLogger(FakeTensor.__module__), disabled=True),
-        overriding(FakeTensor, data=property(_DATA.__get__, _set_data), new_tensor=_new_tensor),
-        overriding(FakeTensor, __deepcopy__=_deep_copy),
-        overriding(torch, tensor=_on_device(torch.tensor), as_tensor=_on_device(torch.as_tensor)),
-        overriding(torch.utils, swap_tensors=_swap),
+        patch.multiple(logging.getLogger(FakeTensor.__module__), disabled=True),
+        patch.multiple(FakeTensor, data=property(_DATA.__get__, _set_data), new_tensor=_new_tensor),
+        patch.multiple(FakeTensor, __deepcopy__=_deep_copy),
+        patch.multiple(
+            torch, tensor=_on_device(torch.tensor), as_tensor=_on_device(torch.as_tensor)
+        ),
+        patch.multiple(torch.utils, swap_tensors=_swap),
         # Every fake storage's address is 0, and code may tell storages apart by theirs.
-        overriding(UntypedStorage, data_ptr=lambda storage: storage._cdata),
+        patch.multiple(UntypedStorage, data_ptr=lambda storage: storage._cdata),
         _like_cuda() if accelerator == "cuda" else nullcontext(),
         FakeTensorMode(allow_non_fake_inputs=True),
         torch.enable_grad(),
@@ -120,8 +110,8 @@ def fake_process_group(rank: int, world: int) -> Iterator[None]:
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     with (
-        overriding(sys, excepthook=sys.excepthook),  # torch would add the rank to each line
-        overriding(_fully_shard, _get_device_from_mesh=lambda _: DEVICE),
+        patch.multiple(sys, excepthook=sys.excepthook),  # torch would add the rank to each line
+        patch.multiple(_fully_shard, _get_device_from_mesh=lambda _: DEVICE),
     ):
         dist.init_process_group("fake", rank=rank, world_size=world, store=FakeStore())
         try:
@@ -168,7 +158,7 @@ def _swap(first: Tensor, second: Tensor) -> None:
 def _like_cuda() -> Iterator[None]:
     is_cuda = property(lambda tensor: tensor.device == DEVICE)
     with (
-        overriding(FakeTensor, is_cuda=is_cuda),
+        patch.multiple(FakeTensor, is_cuda=is_cuda),
         assuming(H100),
         torch.library._scoped_library("aten", "IMPL") as library,
     ):

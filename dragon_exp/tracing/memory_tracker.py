@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -23,7 +24,7 @@ from torch.utils.flop_counter import flop_registry
 from dragon_exp.kernels.triton.gpu import H100
 from dragon_exp.optim.optimizers import local
 from dragon_exp.tracing.allocator import Allocator, Block
-from dragon_exp.tracing.fake_tensors import DEVICE, aten, overriding
+from dragon_exp.tracing.fake_tensors import DEVICE, aten
 
 KINDS = ("weights", "gradients", "optimizer", "activations", "state", "workspace")
 CUBLAS_WORKSPACE = 32 * 2**20  # for each thread and stream that multiplies, from Hopper on
@@ -108,7 +109,7 @@ class MemoryTracker(TorchDispatchMode):
                 self._live[id(storage)].kind = "weights"
             return storage
 
-        with overriding(UntypedStorage, resize_=resized), self:
+        with patch.multiple(UntypedStorage, resize_=resized), self:
             yield
 
     def block_of(self, tensor: Tensor) -> Allocation | None:

@@ -11,7 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from dragon_exp.hardware.devices import deterministic_kernels
 from dragon_exp.kernels import executors
 from dragon_exp.tracing.allocator import MIB, Allocator
-from dragon_exp.tracing.fake_tensors import DEVICE, UntraceableError, fake_mode, overriding
+from dragon_exp.tracing.fake_tensors import DEVICE, UntraceableError, fake_mode
 from dragon_exp.tracing.memory_tracker import KINDS, MemoryTracker
 
 
@@ -91,20 +91,6 @@ def test_torch_is_as_before_after_a_failure():
         assert torch.zeros(1, dtype=torch.bfloat16).exp().dtype == torch.bfloat16
     assert torch.tensor is make
     assert executors.choose_executor("auto", torch.device("cpu")) == "chunked"
-
-
-def test_overriding_restores_own_and_inherited_attributes_after_an_error():
-    make, inherited = torch.tensor, torch.Tensor.add
-    assert "add" not in vars(nn.Parameter)
-    with (
-        pytest.raises(ZeroDivisionError),
-        overriding(torch, tensor="replaced"),
-        overriding(nn.Parameter, add="replaced"),
-    ):
-        assert torch.tensor == nn.Parameter.add == "replaced"
-        raise ZeroDivisionError
-    assert torch.tensor is make and nn.Parameter.add is inherited
-    assert "add" not in vars(nn.Parameter)
 
 
 def test_fake_mode_leaves_no_attribute_of_torch_changed():
