@@ -8,7 +8,7 @@ from typing import Any
 from dragon_exp.cli.options import Parser, add_run, command_parser
 from dragon_exp.cli.output import write_output
 from dragon_exp.compare.tables import number
-from dragon_exp.compare.text_table import Column, as_text, one_line
+from dragon_exp.compare.text_table import Column, as_text, one_line, rows_as_text
 from dragon_exp.config.paths import user_path
 from dragon_exp.errors import UsageError
 from dragon_exp.runs.stored import StoredModel, find_stored
@@ -183,12 +183,7 @@ def _task_table(report: dict[str, Any]) -> str:
                 error = _error(metrics.get(f"{name}_stderr{comma}{rest}"))
                 rows.append([task, *counts, key, number(value, "loss"), error])
     headings = ("task", "examples", "shots", "metric", "value", "")
-    return as_text(
-        [
-            Column(heading, [row[index] for row in rows], heading not in ("task", "metric"))
-            for index, heading in enumerate(headings)
-        ]
-    )
+    return rows_as_text([dict(zip(headings, row, strict=True)) for row in rows], ["task", "metric"])
 
 
 def _show_loss(report: dict[str, Any]) -> None:

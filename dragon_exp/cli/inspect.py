@@ -5,7 +5,7 @@ from typing import Any
 
 from dragon_exp.cli.options import Parser, add_run, command_parser
 from dragon_exp.cli.output import display_path, write_output
-from dragon_exp.compare.text_table import Column, as_text, one_line
+from dragon_exp.compare.text_table import one_line, rows_as_text
 from dragon_exp.config.paths import user_path
 from dragon_exp.errors import UsageError, require_unicode
 from dragon_exp.runs.stored import find_stored
@@ -79,17 +79,21 @@ def _check(options: argparse.Namespace) -> None:
 
 def show(report: dict[str, Any]) -> None:
     print(f"{report['path']}\nStep {report['step']}, {report['tokens']:,} tokens\n")
-    shares = {"x": "x active", "g": "g active", "silent": "silent neurons"}
-    print(
-        _table(
-            report["layers"], ("layer", "layer", "d"), *((k, x, ".1%") for k, x in shares.items())
-        )
-    )
-    graphs = [report["graph"][name] | {"name": name} for name in ("trained", "untrained")]
-    columns = ("edges", "edges", ","), ("largest_degree", "largest degree", ",")
-    print(
-        "\n" + _table(graphs, ("name", "graph", "s"), *columns, ("modularity", "modularity", ".3f"))
-    )
+    shares = {"x active": "x", "g active": "g", "silent neurons": "silent"}
+    layers = [
+        {"layer": layer["layer"]} | {name: f"{layer[key]:.1%}" for name, key in shares.items()}
+        for layer in report["layers"]
+    ]
+    graphs = [
+        {
+            "graph": name,
+            "edges": f"{report['graph'][name]['edges']:,}",
+            "largest degree": f"{report['graph'][name]['largest_degree']:,}",
+            "modularity": f"{report['graph'][name]['modularity']:.3f}",
+        }
+        for name in ("trained", "untrained")
+    ]
+    print(rows_as_text(layers), rows_as_text(graphs, left=["graph"]), sep="\n\n")
     for word in report["words"]:
         print(f"\n{one_line(word['word'])}: {word['count']:,} times")
         for each in word["neurons"][:3]:
@@ -103,13 +107,3 @@ def show(report: dict[str, Any]) -> None:
         print(f"\n{note}")
     if report["html"] is None:
         print("\nAdd --html FILE for the passages and the pictures.")
-
-
-def _table(rows: list[dict[str, Any]], *columns: tuple[str, str, str]) -> str:
-    """Each column is a key of the rows, a heading and a format."""
-    return as_text(
-        [
-            Column(heading, [format(row[key], form) for row in rows], form != "s")
-            for key, heading, form in columns
-        ]
-    )

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from dragon_exp.cli.options import PROGRAM
-from dragon_exp.compare.text_table import Column, as_text
+from dragon_exp.compare.tables import number
+from dragon_exp.compare.text_table import Column, as_text, rows_as_text
 from dragon_exp.config.custom import custom_nodes
 from dragon_exp.config.paths import user_path
 from dragon_exp.errors import UsageError
@@ -74,19 +75,17 @@ def sources_table(sources: Mapping[str, Mapping[str, Any]]) -> str:
 
 def print_jobs(heading: str, jobs: Sequence[Mapping[str, Any]]) -> None:
     """Print a table of a sweep's jobs or a bundle's stages, from their `JobStatus.to_json`."""
-
-    def numbers(name: str, key: str, form: str) -> Column:
-        cells = ["-" if each[key] is None else format(each[key], form) for each in jobs]
-        return Column(name, cells, True)
-
-    columns = [
-        Column(heading, [each["name"] for each in jobs]),
-        Column("status", [each["status"] for each in jobs]),
-        numbers("step", "step", "d"),
-        numbers("last val/loss", "last_loss", ".4f"),
-        numbers("best val/loss", "best_loss", ".4f"),
-    ]
     # Losses of different tasks do not compare, but their shares of solved prompts do.
-    if any(each["solved"] is not None for each in jobs):
-        columns.append(numbers("val/solved", "solved", ".1%"))
-    log.info(f"\n{as_text(columns)}\n")
+    has_solved = any(job["solved"] is not None for job in jobs)
+    rows = [
+        {
+            heading: job["name"],
+            "status": job["status"],
+            "step": job["step"],
+            "last val/loss": number(job["last_loss"], ".4f"),
+            "best val/loss": number(job["best_loss"], ".4f"),
+            **({"val/solved": number(job["solved"], ".1%")} if has_solved else {}),
+        }
+        for job in jobs
+    ]
+    log.info(f"\n{rows_as_text(rows, left=[heading, 'status'])}\n")

@@ -2,12 +2,12 @@
 
 import argparse
 import string
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from dragon_exp.cli.options import Parser, add_config, command_parser, sources_of
 from dragon_exp.cli.output import sources_table
-from dragon_exp.compare.text_table import Column, as_text, one_line
+from dragon_exp.compare.text_table import one_line, rows_as_text
 
 Report = dict[str, Any]
 TIMELINE_WIDTH = 88
@@ -32,11 +32,6 @@ def show(report: Report) -> None:
     print("\n\n".join(filter(None, ("\n".join(part(report)) for part in parts))))
 
 
-def _table(rows: Sequence[Mapping[str, object]], texts: Sequence[str] = ()) -> str:
-    """The columns in `texts` are aligned left, and the others right."""
-    return as_text([Column(k, [str(row[k]) for row in rows], k not in texts) for k in rows[0]])
-
-
 def _size(count: float) -> str:
     power = min(4, max(0, int(count).bit_length() - 1) // 10)
     unit = ("B", "KiB", "MiB", "GiB", "TiB")[power]
@@ -55,7 +50,7 @@ def _model(report: Report) -> Iterator[str]:
         }
         for group in report["groups"]
     ]
-    yield _table(rows, ["group"])
+    yield rows_as_text(rows, left=["group"])
     if step := report["flops_per_step"]:
         token = f"{report['flops_per_token']:.3g} a token, " if report["flops_per_token"] else ""
         yield f"FLOPs: {token}{step:.3g} a step, {step * report['batch']['steps']:.3g} in all"
@@ -89,7 +84,7 @@ def _layout(report: Report) -> Iterator[str]:
     ranks = layout["ranks"]
     if world > SHOWN_RANKS:
         ranks = [*ranks[: SHOWN_RANKS - 2], dict.fromkeys(ranks[0], "..."), ranks[-1]]
-    yield _table(ranks)
+    yield rows_as_text(ranks)
     for stage, sent in enumerate(report["sent_bytes"] or []):
         who = f"Stage {stage}" if report["pipeline"] else "A rank"
         parts = ", ".join(f"{name} {_size(size)}" for name, size in sent.items() if size)
@@ -109,7 +104,7 @@ def _pipeline(report: Report) -> Iterator[str]:
         }
         for stage in stages
     ]
-    yield _table(rows, ["layers"])
+    yield rows_as_text(rows, left=["layers"])
     yield "Timeline: micro-batches go forward as 0, 1, ... and backward as a, b, ...; a dot waits"
     end = max(stage["timeline"][-1]["end"] for stage in stages)
     width = min(end, TIMELINE_WIDTH)
@@ -142,7 +137,7 @@ def _schedule(report: Report) -> Iterator[str]:
         }
         for row in report["schedule"]
     ]
-    yield _table(rows, ["frozen"])
+    yield rows_as_text(rows, left=["frozen"])
 
 
 def _memory(report: Report) -> Iterator[str]:
@@ -157,7 +152,7 @@ def _memory(report: Report) -> Iterator[str]:
             {"for": kind, "at the peak": _size(size), "at most": _size(memory["most"][kind])}
             for kind, size in memory["at_peak"].items()
         ]
-        yield _table(rows, ["for"])
+        yield rows_as_text(rows, left=["for"])
         if memory["reserved_bytes"] > memory["peak_bytes"]:
             yield f"Reserved by CUDA's allocator: about {_size(memory['reserved_bytes'])}"
         if memory["host_bytes"]:

@@ -2,7 +2,7 @@
 
 import re
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from rich.cells import cell_len
@@ -34,6 +34,11 @@ def as_text(columns: Sequence[Column]) -> str:
         gaps = ((text, " " * (width - cell_len(text))) for text in texts)
         padded.append([gap + text if is_numeric else text + gap for text, gap in gaps])
     return "\n".join("  ".join(line).rstrip() for line in zip(*padded, strict=True))
+
+
+def rows_as_text(rows: Sequence[Mapping[str, object]], left: Collection[str] = ()) -> str:
+    """Each row has its cells by their headings. Columns that are not in `left` align right."""
+    return as_text([Column(k, [str(row[k]) for row in rows], k not in left) for k in rows[0]])
 
 
 def width_of(columns: Sequence[Column]) -> int:
