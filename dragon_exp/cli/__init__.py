@@ -1,6 +1,5 @@
 """The command line: each command has one file, which only parses and prints."""
 
-import errno
 import importlib
 import json
 import os
@@ -14,6 +13,7 @@ from dragon_exp import startup_gc
 from dragon_exp.cli.options import COMMANDS
 from dragon_exp.config.paths import user_path
 from dragon_exp.errors import RunError, UsageError, suggest
+from dragon_exp.runs.files import DISK_FULL
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -38,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         _discard_output()
         return 0
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if error.errno not in DISK_FULL:
             raise
         what = error.filename or "the output"
         print(

@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from dragon_exp.cli.options import Parser, add_config_dir, add_run, command_parser
+from dragon_exp.cli.options import Parser, add_run, command_parser
 from dragon_exp.config.paths import user_path
 from dragon_exp.runs.stored import find_stored
 
@@ -21,7 +21,6 @@ def parser() -> Parser:
         "for one token as ONNX, or a state dict for the BDH authors' code",
     )
     add("--force", action="store_true", help="replace an earlier export at PATH")
-    add_config_dir(parser)
     return parser
 
 

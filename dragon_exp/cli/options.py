@@ -82,7 +82,7 @@ def add_run(parser: Parser, device: bool = True) -> None:
     parser.add_argument("run", metavar="RUN", help="a run folder, a checkpoint or an export")
     if device:
         parser.add_argument("--device", choices=["auto", "cpu", "cuda", "mps"], default="auto")
-        add_config_dir(parser)
+    add_config_dir(parser)
 
 
 def sources_of(options: argparse.Namespace) -> "Sources":

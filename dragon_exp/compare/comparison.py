@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dragon_exp.compare.selection import Condition, Values, matching, ordered, require_known
+from dragon_exp.compare.selection import Condition, Values, listed, matching, ordered, require_known
 from dragon_exp.compare.settings import Settings, differing
 from dragon_exp.compare.sizes import non_embedding_parameters, training_flops
 from dragon_exp.config.tags import all_keys
@@ -101,7 +101,7 @@ def _checked(metrics: Sequence[str], runs: Sequence[_Run]) -> list[str]:
         if key not in logged:
             raise UsageError(
                 f"--metric {key}: no run has logged a number of that name.{suggest(key, logged)} "
-                f"They have: {', '.join(logged[:40]) or 'none'}{', ...' * (len(logged) > 40)}."
+                f"They have: {listed(logged, 40) or 'none'}."
             )
     return list(dict.fromkeys(metrics))
 
@@ -198,9 +198,6 @@ def _warnings(runs: Sequence[Settings]) -> list[str]:
     def values(read: Callable[[Settings], Any]) -> list[str]:
         return list(dict.fromkeys(str(v) for run in runs if (v := read(run)) is not None))
 
-    def listed(found: list[str]) -> str:
-        return ", ".join(found[:6]) + ", ..." * (len(found) > 6)
-
     warnings = []
     fingerprints = values(lambda run: run.fingerprint)
     tokenizers = values(lambda run: run.value("data.tokenizer")) if len(fingerprints) > 1 else []
@@ -233,5 +230,6 @@ def _warnings(runs: Sequence[Settings]) -> list[str]:
 
 
 def _budget(run: Settings) -> str:
-    rows, length = run.value("trainer.max_steps") * run.value("data.batch_size"), "data.seq_len"
-    return f"{rows * run.value(length):,} tokens" if run.value(length) else f"{rows:,} rows"
+    rows = run.value("trainer.max_steps") * run.value("data.batch_size")
+    length = run.value("data.seq_len")
+    return f"{rows * length:,} tokens" if length else f"{rows:,} rows"

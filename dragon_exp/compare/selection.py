@@ -63,6 +63,10 @@ def written(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
+def listed(names: Sequence[str], most: int = 6) -> str:
+    return ", ".join(names[:most]) + ", ..." * (len(names) > most)
+
+
 def require_known(flag: str, key: str, runs: Iterable[Values]) -> None:
     known = {each for run in runs for each in run}
     if key not in known:
@@ -81,7 +85,7 @@ def matching(runs: Sequence[Values], conditions: Sequence[Condition]) -> list[in
         if not (kept := [index for index in kept if each.holds(runs[index])]):
             raise UsageError(
                 f"No run is left with {each.key}{each.relation}{each.wanted}. Its values are "
-                f"{', '.join(found[:8])}{', ...' * (len(found) > 8)}."
+                f"{listed(found, 8)}."
             )
     return kept
 

@@ -129,7 +129,7 @@ def _devices(parallel: ParallelConfig, accelerator: str, machine: Machine) -> in
         return machine.launched
     if accelerator == "cuda":
         return machine.gpus
-    return -(-parallel.fewest_ranks // parallel.num_nodes)
+    return parallel.fewest_devices
 
 
 def _micro_batch_size(config: Config, data: int, stages: int, virtual: int) -> int:

@@ -302,6 +302,11 @@ class ParallelConfig(Node):
         return 2
 
     @property
+    def fewest_devices(self) -> int:
+        """`fewest_ranks`, for each node."""
+        return -(-self.fewest_ranks // self.num_nodes)
+
+    @property
     def offloadable(self) -> list[str]:
         """The values of memory.offload that it supports, from the one that offloads least."""
         return ["activations"]

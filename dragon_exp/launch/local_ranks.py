@@ -6,7 +6,6 @@ a signal instead of letting them save, and they outlive it when it is killed.
 """
 
 import atexit
-import errno
 import multiprocessing
 import os
 import signal
@@ -26,7 +25,7 @@ from typing import Any, NamedTuple, cast
 
 from dragon_exp.config.memory import memory_advice
 from dragon_exp.errors import RunError, UsageError
-from dragon_exp.runs.files import write_text
+from dragon_exp.runs.files import DISK_FULL, write_text
 from dragon_exp.runs.job import Job
 from dragon_exp.signals import Signals
 
@@ -179,7 +178,7 @@ def describe_failure(error: BaseException, rank: int | None = None) -> str:
     """The message for a failed run. Only an unexpected error gets its traceback."""
     if isinstance(error, RunError | UsageError):
         return str(error)
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+    if isinstance(error, OSError) and error.errno in DISK_FULL:
         return (
             f"Cannot write the run: {error.strerror}. Earlier checkpoints are kept. Make room on "
             "the disk, and give the same command again."

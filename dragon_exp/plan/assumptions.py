@@ -57,8 +57,7 @@ def _least_batch(config: Config) -> int:
 
 def _devices(config: Config) -> int:
     parallel = config.parallel
-    fewest = -(-parallel.fewest_ranks // parallel.num_nodes)
-    return fewest if parallel.devices == "auto" else parallel.devices
+    return parallel.fewest_devices if parallel.devices == "auto" else parallel.devices
 
 
 def machine_for(config: Config) -> Machine:

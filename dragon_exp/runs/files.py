@@ -1,5 +1,6 @@
 """Writes that a crash cannot leave half done."""
 
+import errno
 import json
 import os
 import secrets
@@ -9,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from dragon_exp.errors import UsageError
+
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class WriteError(OSError, UsageError):
