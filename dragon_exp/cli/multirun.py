@@ -10,7 +10,7 @@ from dragon_exp.sweep.multirun import run_sweep
 
 def run(options: argparse.Namespace) -> int:
     if options.cfg:
-        raise UsageError("--cfg prints one job's config. Remove -m, and give one value a key.")
+        raise UsageError("--cfg prints one job's config. Remove -m, and give each key one value.")
     result = run_sweep(
         options.overrides, sources_of(options), options.trust_code, options.jobs or 1
     )

@@ -9,7 +9,7 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-# Each with the numbers that it takes; None is two or more.
+# Each resolver's function, and how many numbers it takes. None is two or more.
 RESOLVERS: dict[str, tuple[Callable[..., Any], int | None]] = {
     "add": (lambda *terms: sum(terms), None),
     "sub": (operator.sub, 2),

@@ -59,7 +59,7 @@ def group_choices() -> dict[str, list[str]]:
 
 
 def choices_of(group: str, sources: Sources) -> list[str]:
-    """A group's choices that need no further keys, with the user's own."""
+    """A group's built-in choices and the user's own, except `custom`, which needs more keys."""
     folders = [*_user_folders(sources), CONF]
     files = (file for folder in folders for file in (folder / group).glob("*.yaml"))
     return sorted({file.stem for file in files} - {"custom"})

@@ -50,7 +50,7 @@ def memory_advice(config: Config, layout: Layout) -> str:
 
 
 def weights_mb(config: Config, layout: Layout, parameters: int) -> float:
-    """The least that a rank keeps on its device for weights, gradients and optimizer state."""
+    """A lower bound on a rank's device memory for weights, gradients and optimizer state."""
     is_unknown = isinstance(config.model, Custom) or config.model.is_from_library
     if is_unknown or "optimizer" in offloaded(config):
         return 0.0  # unknown: a user's tensors may be frozen or narrow

@@ -22,7 +22,7 @@ from dragon_exp.errors import UsageError
 _TAG = "tag:yaml.org,2002:"
 _SWEPT = "hydra.sweeper.params."
 _FLOAT = re.compile(r"[-+]?(?:(?:\d+(?:_\d+)*(?:\.\d*)?|\.\d+)[eE][-+]?\d+|\.\d+)$")
-# Base 60, and the octal numbers that read otherwise in decimal.
+# Numbers that YAML 1.1 reads in base 60, or in base 8 with another value than in base 10.
 _MISREAD = re.compile(r".*:.*|[-+]?0[0_]*[1-7]_*[0-7][0-7_]*")
 
 

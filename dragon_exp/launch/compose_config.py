@@ -41,7 +41,7 @@ def compose_config(
         plain.pop("model", None)  # its overrides may be keys that only the source's model has
     typed = parse(plain)
     given = {override.partition("=")[0].lstrip("+") for override in overrides}
-    is_default = typed.data.tokenizer == "bytes" and "data.tokenizer" not in given
+    has_default_tokenizer = typed.data.tokenizer == "bytes" and "data.tokenizer" not in given
     if sources.stored is not None:
         from dragon_exp.data.reading.downloads import refuse_downloads  # imports NumPy
 
@@ -62,11 +62,11 @@ def compose_config(
                     f"{typed.run.init_from} does not record its depth. Give model.n_layer (the "
                     "authors' default is 6), or a preset such as model=dragon_25m."
                 )
-        if is_default and source.data.tokenizer is not None:
+        if has_default_tokenizer and source.data.tokenizer is not None:
             config.data.tokenizer = escaped(source.data.tokenizer)
         if config.data.get("tokenizer") == "bpe" and config.data.get("vocab_size", 0) is None:
             config.data.vocab_size = getattr(source.data, "vocab_size", None)
-    elif typed.model.own_tokenizer and is_default:
+    elif typed.model.own_tokenizer and has_default_tokenizer:
         config.data.tokenizer = escaped(typed.model.own_tokenizer)
     _apply_trust(config, trust_code)
     return config
@@ -87,29 +87,29 @@ def _overrides_fork(overrides: Sequence[str]) -> bool:
 
 
 def _compose_fork(overrides: Sequence[str], sources: Sources, trust_code: bool) -> DictConfig:
-    """The parent's config, under whatever the overrides and the user's files set."""
-    # Other overrides may name keys that only the parent has.
+    """The parent's config, with the overrides and the user's files applied on top."""
+    # Find the parent first, without the overrides that may name keys that only the parent has.
     early = [x for x in overrides if "." not in key_of(x) or key_of(x).startswith("run.")]
     config, choices = compose_groups(early, sources)
     placed = parse({"run": resolve(config.run)})
     folder = RunFolder.of(placed.run)
     path, step, parent = fork_point(placed, folder)
     inherited = inheritance(parent, step, chosen_groups(overrides, choices))
-    has_started = folder.holds_run()  # it inherits from itself, with its overrides applied
+    has_started = folder.holds_run()  # then `parent` is its own config, overrides included
+    given = set(map(key_of, overrides))
     for key, node in custom_nodes(parent):
-        is_kept = key.partition(".")[0] in inherited and f"{key}._target_" not in map(
-            key_of, overrides
-        )
+        is_kept = key.partition(".")[0] in inherited and f"{key}._target_" not in given
         require_trust(node, path, trust_code or not is_kept)
-    typed = [
+    # The parent may have a key that `+` adds, and a started fork lacks one that `~` removes.
+    adapted = [
         f"++{each.lstrip('+')}" if each.startswith("+") and "." in key_of(each) else each
         for each in overrides
         if not (has_started and each.startswith("~"))
     ]
     if "model" in choices:
-        config, _ = compose_groups(typed, sources, escaped(inherited))
+        config, _ = compose_groups(adapted, sources, escaped(inherited))
     else:  # the user's file has no defaults list
-        merged = OmegaConf.merge(escaped(inherited), compose_groups(typed, sources)[0])
+        merged = OmegaConf.merge(escaped(inherited), compose_groups(adapted, sources)[0])
         config = cast(DictConfig, merged)
     config.run.fork_from = escaped(path)
     _apply_trust(config, trust_code)

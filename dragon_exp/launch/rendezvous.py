@@ -25,7 +25,7 @@ class Peer(NamedTuple):
     gpu: str | None  # the UUID of the GPU that the rank would use
 
 
-# Once a process. Holding the store keeps rank 0's server alive, which the process group shares.
+# A process meets its peers only once. The store is kept because the process group uses its server.
 _RENDEZVOUS: dict[Launcher, tuple[Any, list[Peer]]] = {}
 
 

@@ -117,12 +117,14 @@ def _budget_report(budget: Budget, found: Footprint) -> Report | None:
 
 def _flops(config: Config, tracer: Tracer, found: Footprint, executor: str | None) -> Report:
     """FLOPs by the model's formula, or else from the traced products, recomputed ones included."""
-    data, seen = config.data, found.layout.data * found.layout.tensor
-    seen *= 0 if executor == "fused" else sum(round(float(each.flops)) for each in found.usages)
+    data, traced = config.data, 0
+    if executor != "fused":  # a trace sees no products inside the fused kernels
+        traced = sum(round(float(usage.flops)) for usage in found.usages)
+        traced *= found.layout.data * found.layout.tensor
     if data.seq_len is None:
-        return {"flops_per_token": None, "flops_per_step": seen or None}
+        return {"flops_per_token": None, "flops_per_step": traced or None}
     tokens = data.batch_size * data.seq_len
-    each = config.model.flops_per_token(tracer.vocab_size or 0, data.seq_len) or seen // tokens
+    each = config.model.flops_per_token(tracer.vocab_size or 0, data.seq_len) or traced // tokens
     return {"flops_per_token": each or None, "flops_per_step": each * tokens or None}
 
 

@@ -11,7 +11,7 @@ from dragon_exp.data.mixture.usage import Sizes, describe_usage, noted_sizes
 from dragon_exp.errors import UsageError
 from dragon_exp.launch.starting_weights import find_source
 
-MOST_BYTES = 2**26  # that a plan tokenizes
+MOST_BYTES = 2**26  # a plan tokenizes the sources only up to this size
 
 
 def plan_sources(config: Config) -> tuple[dict[str, Any] | None, list[str]]:

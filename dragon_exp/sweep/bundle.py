@@ -79,13 +79,15 @@ def _overrides(
     names, own = [each.name for each in bundle.stages], []
     for override in given:
         name, colon, key = override.partition("=")[0].partition(":")
-        if colon and name not in names:
+        if not colon:
+            continue
+        if name not in names:
             raise UsageError(f"{override} names no stage.{suggest(name, names)}")
-        if colon and (
-            key in FOLDER_KEYS or ((name, key) == (stage.name, "run.init_from") and stage.init_from)
+        if key in FOLDER_KEYS or (
+            name == stage.name and key == "run.init_from" and stage.init_from
         ):
             raise UsageError(f"The bundle decides {name}:{key}. Remove it.")
-        if colon and name == stage.name:
+        if name == stage.name:
             own.append(override.partition(":")[2])
     shared = [each for each in given if ":" not in key_of(each)]
     paths = {"run.dir": stage.name, "run.init_from": stage.init_from}
@@ -155,7 +157,8 @@ def _run(
         started_from[name] = weights
         outcomes[name] = dataclasses.replace(outcomes[name], status="running")
         record("running")
-        outcomes[name] = [*pool.run([config], signals), JobStatus.of(run)][0]
+        ended = list(pool.run([config], signals))  # empty if a signal came before the start
+        outcomes[name] = ended[0] if ended else JobStatus.of(run)
         (log.warning if outcomes[name].error else log.info)(f"Stage {name} {outcomes[name]}")
         if outcomes[name].status != "finished":
             break

@@ -29,7 +29,10 @@ def search(config: DictConfig, axes: Sequence[Axis], evaluate: Evaluate) -> None
 def _grid(sweeper: DictConfig, axes: Sequence[Axis], evaluate: Evaluate) -> None:
     # Not Hydra's sweeper, which makes its folder before any check, and stops at a failure.
     if sweeper.max_batch_size is not None:
-        raise UsageError("hydra.sweeper.max_batch_size would put checks off. Use --jobs N.")
+        raise UsageError(
+            "Remove hydra.sweeper.max_batch_size: a sweep checks all its jobs before it starts "
+            "one. To limit the jobs that run at once, use --jobs N."
+        )
     for axis in axes:
         if axis.values is None:
             raise UsageError(

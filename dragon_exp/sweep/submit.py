@@ -94,9 +94,8 @@ class Submitter:
             time.sleep(0.2 if self._is_local else 1)
             for job, config in list(waiting):
                 if signals.received and self._is_local and not job.done():
-                    with suppress(
-                        ProcessLookupError
-                    ):  # at every poll, as a starting job ignores it
+                    # Sent again at every poll, since a job ignores it while it starts.
+                    with suppress(ProcessLookupError):
                         os.kill(int(job.job_id), signal.SIGTERM)
                 elif signals.received and not is_stopping:
                     job.cancel(check=False)

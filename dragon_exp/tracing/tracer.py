@@ -53,7 +53,7 @@ class Usage(NamedTuple):
 
 
 class Tracer:
-    """Traces a config, or another with the same model and data."""
+    """Traces a config, and any variant of it that has the same model and data."""
 
     def __init__(self, config: Config, dataset: Dataset) -> None:
         self.dataset, self.vocab_size = dataset, getattr(dataset, "vocab_size", None)
