@@ -39,8 +39,9 @@ def print_next(commands: Sequence[Sequence[str]]) -> None:
 
 
 def code_flags(options: argparse.Namespace, run: Path) -> list[str]:
-    """The flags that a later command needs to open `run`, if it names the user's own code."""
-    if not any(custom_nodes(RunFolder(run).config())):
+    """The flags that a later command needs to open `run`, if that would run code it names."""
+    config = RunFolder(run).config()
+    if not (config.model.foreign_code or any(custom_nodes(config))):
         return []
     return [*(["--config-dir", options.config_dir] if options.config_dir else []), "--trust-code"]
 
@@ -53,8 +54,9 @@ def resume_arguments(options: argparse.Namespace, path: str) -> list[str]:
             flags += [f"--{name.replace('_', '-')}", getattr(options, name)]
     dropped = ("trainer.stop_at", "run.mode", "run.dir")
     kept = [each for each in options.overrides if not each.partition("=")[0].endswith(dropped)]
-    if getattr(options, "config_path", None):  # a stored config keeps the step that it stopped at
-        kept.append("trainer.stop_at=null")
+    has_file = getattr(options, "config_name", "config") != "config" and not options.multirun
+    if has_file or getattr(options, "config_path", None):  # the file may set these keys too
+        kept += ["trainer.stop_at=null", "run.mode=auto"]
     return [*flags, *kept, f"run.dir={path}"]
 
 

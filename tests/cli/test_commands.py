@@ -1,5 +1,6 @@
 import json
 import shlex
+from argparse import Namespace
 
 import pytest
 import torch
@@ -7,7 +8,9 @@ import torch.nn.functional as F
 
 import dragon_exp
 from dragon_exp.cli import main
+from dragon_exp.cli.output import code_flags
 from tests.support import ROOT, Run
+from tests.sweep.support import next_commands
 
 pytest_plugins = ["tests.installed"]
 
@@ -78,3 +81,23 @@ def test_a_wheel_trains_on_the_default_data_from_an_empty_folder(site, tmp_path)
     ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     site.python(tmp_path, site.path / "bin" / "dragon-exp", "debug=smoke", env=ascii_only)
     assert Run(tmp_path / "outputs" / "latest").summary["status"] == "finished"
+
+
+@pytest.mark.parametrize("source", ["-cp run", "-cn run/config.yaml", "-cn mine.yaml"])
+def test_the_printed_command_continues_past_a_stop_that_a_file_sets(
+    lab, source, capsys, monkeypatch
+):
+    monkeypatch.chdir(lab.folder)
+    assert main(["--cfg", "job", *lab.overrides("trainer.stop_at=2", "run.mode=fresh")]) == 0
+    (lab.folder / "mine.yaml").write_text(capsys.readouterr().out)
+    assert main(["-cn", "mine.yaml"]) == 0
+    assert main([*source.split(), "trainer.stop_at=3", "run.mode=auto"]) == 0
+    assert main(next_commands(capsys.readouterr().out)[0]) == 0
+    assert Run(lab.folder / "run").summary["status"] == "finished"
+
+
+@pytest.mark.parametrize("remote_code", [False, True])
+def test_printed_commands_trust_the_code_that_came_with_a_model(tmp_path, remote_code):
+    model = {"name": "hf", "pretrained": "someone/model", "remote_code": remote_code}
+    (tmp_path / "config.yaml").write_text(json.dumps({"model": model}))
+    assert code_flags(Namespace(config_dir=None), tmp_path) == ["--trust-code"] * remote_code
