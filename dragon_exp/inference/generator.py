@@ -1,6 +1,5 @@
 """Generate as a run was trained to: with its start and end of a text, and its chat template."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ from dragon_exp.config.schema import DataConfig
 from dragon_exp.data.chat.conversations import conversation_of
 from dragon_exp.data.chat.template import Message, compiled
 from dragon_exp.data.config import unescape
-from dragon_exp.data.reading.tokenizers import Tokenizer
+from dragon_exp.data.reading.tokenizers import MARKER, Tokenizer
 from dragon_exp.errors import UsageError, require_unicode
 from dragon_exp.inference.limits import Request
 from dragon_exp.models.contracts import Stateful, conventions_of, offers
@@ -21,7 +20,6 @@ from dragon_exp.tasks.lm.contexts import Context, default_window, new_context
 from dragon_exp.tasks.lm.generation import Sampling
 
 Given = str | list[Message]  # a text to continue, or a conversation to answer
-_MARKER = re.compile(r"<[^<>\s]+>|\[[A-Z]+\]")  # such as <|endoftext|>, </s> or [SEP]
 _USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>")  # token files have them, whatever the separator
 
 
@@ -57,7 +55,7 @@ class TextGenerator:
         """The markers that end a text. A separator of plain text, such as a newline, is none."""
         usual = (text for text in _USUAL_ENDS if self._is_token(text))
         own = self._markers(self.conventions.end_tokens).values()
-        return {*_MARKER.findall(self.separator), *usual, *own}
+        return {*MARKER.findall(self.separator), *usual, *own}
 
     def _is_token(self, text: str) -> bool:
         try:
@@ -69,7 +67,7 @@ class TextGenerator:
         """The text of a model's special tokens. With another tokenizer, they would be words."""
         known = (token for token in tokens if token in range(self.tokenizer.vocab_size))
         texts = {token: self.tokenizer.decode([token]) for token in known if token is not None}
-        return {token: text for token, text in texts.items() if _MARKER.fullmatch(text)}
+        return {token: text for token, text in texts.items() if MARKER.fullmatch(text)}
 
     def stream(self, given: Given, kept: Context | None = None) -> Iterator[list[Completion]]:
         """One prompt's samples, again and again as they grow."""
@@ -114,7 +112,7 @@ class TextGenerator:
     def start_tokens(self) -> list[int]:
         """What comes before a text, and so stands in for an empty prompt."""
         own = self._markers([self.conventions.start_token])
-        if own and not _MARKER.search(self.separator):
+        if own and not MARKER.search(self.separator):
             return list(own)
         if not (tokens := self.tokenizer.encode_continuation(self.separator)):
             raise UsageError(
@@ -133,7 +131,7 @@ class TextGenerator:
     def end_of_turn(self) -> list[Stop]:
         """What the template writes after an answer, up to the end of its first marker."""
         ending = compiled(self.tokenizer.chat_template).end_of_turn
-        if marker := _MARKER.search(ending):
+        if marker := MARKER.search(ending):
             texts = [marker[0], ending[: marker.end()]]
         else:
             texts = [ending.rstrip() or ending]

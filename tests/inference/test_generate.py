@@ -13,6 +13,7 @@ import dragon_exp
 from dragon_exp.cli import main
 from dragon_exp.config.schema import Config
 from dragon_exp.data.reading.tokenizers import ByteTokenizer, HuggingFaceTokenizer
+from dragon_exp.inference.limits import Request
 from dragon_exp.inference.prompt_files import read_prompts
 from dragon_exp.inference.trained import Trained
 from dragon_exp.models.build import build_model
@@ -20,6 +21,8 @@ from dragon_exp.models.config import GptConfig
 from dragon_exp.models.dragon.config import DragonConfig
 from dragon_exp.models.hf.config import HfConfig
 from dragon_exp.tasks.lm.completion import Completion, Prompt, Stop
+from dragon_exp.tasks.lm.generation import Sampling
+from tests.inference import support
 from tests.support import DEVICES
 
 END, STORY = "<|endoftext|>", "the otter finds the lantern."
@@ -88,6 +91,12 @@ def test_where_a_text_starts_and_ends(run, command, capsys, flags, text, tokens,
     report = command(*words)
     assert (report["text"], report["tokens"], report["endings"]) == (text, tokens, [ending])
     assert main(words) == 0 and capsys.readouterr().out == f"{text}\n"
+
+
+@pytest.mark.parametrize("marker", [END, "</s>", "[SEP]", "[END_OF_TEXT]"])
+def test_a_marker_in_the_separator_ends_a_text(marker):
+    trained = support.untrained(data={"separator": f"\n{marker}\n"})
+    assert trained.generator(Request(1), Sampling()).stops == [Stop(marker, "eos")]
 
 
 def test_a_conversation_in_the_terminal(run, capsys, monkeypatch, command):

@@ -17,7 +17,12 @@ from dragon_exp.data.config import TextConfig, unescape
 from dragon_exp.data.reading.corpus import Corpus, caching, open_corpora
 from dragon_exp.data.reading.report import repeating, say
 from dragon_exp.data.reading.sources import cache_folder
-from dragon_exp.data.reading.tokenizers import ByteTokenizer, HuggingFaceTokenizer, Tokenizer
+from dragon_exp.data.reading.tokenizers import (
+    MARKER,
+    ByteTokenizer,
+    HuggingFaceTokenizer,
+    Tokenizer,
+)
 from dragon_exp.errors import UsageError
 from dragon_exp.runs.console import log
 from dragon_exp.runs.files import read_json, write_json
@@ -26,7 +31,6 @@ BPE_FORMAT = 1
 MAX_BYTES = 2**28  # of each corpus to learn from; the trainer keeps every distinct word in memory
 _SLICE = 2**16  # bytes
 _MARGIN = 0.99
-_SPECIAL = re.compile(r"<[^<>\s]+>|\[[A-Z_]+\]")  # such as <|endoftext|>, </s> or [SEP]
 
 
 def train_bpe(texts: Iterable[str], vocab_size: int, special: Sequence[str] = ()) -> Tokenizer:
@@ -58,7 +62,7 @@ def trained_bpe(
 ) -> Tokenizer:
     """One BPE for the training parts of these corpora. A separator such as <|end|> is one token."""
     chat_template, markers = template or (None, [])
-    separators = (t for each in configs for t in _SPECIAL.findall(unescape(each.separator)))
+    separators = (t for each in configs for t in MARKER.findall(unescape(each.separator)))
     special = sorted({*separators, *markers})
     with repeating():
         as_bytes = ByteTokenizer().with_template(chat_template)

@@ -25,6 +25,7 @@ from dragon_exp.data.reading.characters import character_tokenizer, read_charact
 from dragon_exp.errors import UsageError, require_unicode
 from dragon_exp.runs.stored import StoredModel
 
+MARKER = re.compile(r"<[^<>\s]+>|\[[A-Z_]+\]")  # such as <|endoftext|>, </s> or [SEP]
 _FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", VOCABULARY_FILE)  # in a folder
 _SENTENCEPIECE = "sentencepiece"  # the key of its model in a definition
 
