@@ -41,8 +41,9 @@ class Samples(StepCallback):
         self.name, self.config = name, config
 
     def check_before_launch(self, model: nn.Module, dataset: Dataset) -> None:
-        (tokens,) = cast(TextDataset, dataset).tokenizer.encode([self.config.prompt])
-        if self.config != SamplesConfig() and not len(tokens):
+        """Every run has this callback, so with its default keys it refuses none."""
+        tokenizer = cast(TextDataset, dataset).tokenizer
+        if self.config != SamplesConfig() and not tokenizer.encode(self.config.prompt):
             raise UsageError(f"callbacks.{self.name}.prompt has no tokens. Give at least one word.")
 
     def on_step_end(self) -> None:

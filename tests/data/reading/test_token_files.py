@@ -108,6 +108,13 @@ def test_the_characters_of_a_nanogpt_folder_are_the_vocabulary(lab, command):
         tokenizer.encode("the Z")
 
 
+def test_the_default_sample_does_not_refuse_a_vocabulary_without_a_newline(lab):
+    put("e/train.bin", raw("<u2", [0, 1, 2] * 500))
+    put("e/meta.pkl", pickle.dumps({"itos": dict(enumerate("ab "))}))
+    run = lab.train("data.path=e", "trainer.max_steps=1", "callbacks=default")
+    assert "No sample at step 1" in (run.path / "train.log").read_text()
+
+
 def test_another_tokenizer_is_refused_beside_a_list_of_characters(bpe):
     put_characters()
     with pytest.raises(UsageError, match=r"Set data.tokenizer=.*meta.pkl"):
