@@ -2,15 +2,17 @@
 
 import hashlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, lru_cache
 from importlib import metadata
+from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
+from PIL.Image import Image
 from torch import Tensor
 
 from dragon_exp.config.schema import Config
@@ -91,9 +93,20 @@ class ImageDataset:
             self.cache = FeatureCache(cache / "features" / key, (1 + patches, teacher.width))
         # Images are read at a size where even the smallest crop needs no enlarging.
         self._side = math.ceil(data.image_size / math.sqrt(data.min_area))
-        # Each of these two caches holds about 256 MB.
-        self._picture = lru_cache(2**28 // (6 * self._side**2))(read_picture)
-        self._pixels = lru_cache(2**28 // (3 * data.image_size**2))(self._crop_pixels)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For a worker that is not forked. It only reads pixels, and fills caches of its own."""
+        left_out = ("teacher", "mean", "_picture", "_pixels")
+        return {name: value for name, value in vars(self).items() if name not in left_out}
+
+    # Each of these two caches holds about 256 MB.
+    @cached_property
+    def _picture(self) -> Callable[[Path, int], Image]:
+        return lru_cache(2**28 // (6 * self._side**2))(read_picture)
+
+    @cached_property
+    def _pixels(self) -> Callable[[Crop], NDArray[np.uint8]]:
+        return lru_cache(2**28 // (3 * self.data.image_size**2))(self._crop_pixels)
 
     def batch(self, step: int, rows: range) -> dict[str, Tensor]:
         return self.finish_batch(self.start_batch(step, rows))

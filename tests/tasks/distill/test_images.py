@@ -1,6 +1,7 @@
 """Image files as people save them, their crops, the teacher and its cache."""
 
 import json
+import pickle
 import shutil
 
 import numpy as np
@@ -243,3 +244,11 @@ def test_zeroed_features_are_computed_again(tmp_path):
     assert cache.get(["crop"], None).equal(features)
     (tmp_path / "crop").write_bytes(bytes((tmp_path / "crop").stat().st_size))
     assert cache.get(["crop"], lambda _: features).equal(features)
+
+
+def test_a_worker_that_is_not_forked_gets_a_copy_without_the_teacher(dataset):
+    images = dataset()
+    batch = images.batch(3, range(4))
+    copy = pickle.loads(pickle.dumps(images))
+    assert not hasattr(copy, "teacher")
+    assert images.finish_batch(copy.start_batch(3, range(4)))["pixels"].equal(batch["pixels"])
