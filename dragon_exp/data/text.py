@@ -1,6 +1,5 @@
 """A corpus as windows of tokens, each with the next tokens as targets."""
 
-import hashlib
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -17,6 +16,7 @@ from dragon_exp.data.contracts import IGNORE, STARTS
 from dragon_exp.data.order import locate
 from dragon_exp.data.reading.choose_tokenizer import choose_tokenizer, needs_new_bpe
 from dragon_exp.data.reading.corpus import Corpus, open_corpora
+from dragon_exp.data.reading.sources import short_hash
 from dragon_exp.data.reading.tokenizers import ByteTokenizer, Tokenizer
 from dragon_exp.errors import UsageError
 from dragon_exp.runs.stored import StoredModel
@@ -112,7 +112,7 @@ class TextDataset(HeldOutText):
         self.stretch = _stretch(stretches, windows, self.batch_size, source) if stretches else 1
         self.windows = self.training_rows = windows - windows % self.stretch
         parts = [tokenizer.definition, *(each.digest for each in self.corpora)]
-        self.fingerprint = hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+        self.fingerprint = short_hash(repr(parts))
 
     def position(self, step: int) -> int:
         """How many tokens of its stretch each row has read before this step."""

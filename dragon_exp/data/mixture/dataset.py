@@ -1,6 +1,5 @@
 """A mixture as one dataset. Each row is a window of one source."""
 
-import hashlib
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable
@@ -20,6 +19,7 @@ from dragon_exp.data.mixture.usage import (
     noted_sizes,
     source_files,
 )
+from dragon_exp.data.reading.sources import short_hash
 from dragon_exp.data.reading.tokenizers import Tokenizer
 from dragon_exp.data.source_keys import about_source
 from dragon_exp.data.text import TextDataset, windows_at
@@ -55,7 +55,7 @@ class Mixture:
     def fingerprint_of(self, names: Iterable[str]) -> str:
         """That of a mixture of only these sources."""
         parts = [(name, self.sources[name].fingerprint) for name in sorted(names)]
-        return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+        return short_hash(repr(parts))
 
     def position(self, step: int) -> int:
         return self._texts[0].position(step)

@@ -16,7 +16,7 @@ from dragon_exp.data.chat.template_files import Found
 from dragon_exp.data.config import TextConfig, unescape
 from dragon_exp.data.reading.corpus import Corpus, caching, open_corpora
 from dragon_exp.data.reading.report import repeating, say
-from dragon_exp.data.reading.sources import cache_folder
+from dragon_exp.data.reading.sources import cache_folder, short_hash
 from dragon_exp.data.reading.tokenizers import (
     MARKER,
     ByteTokenizer,
@@ -71,7 +71,7 @@ def trained_bpe(
     held = [0 if o[1] is not None else c.val_fraction for c, o in zip(configs, opened, strict=True)]
     recipe = [BPE_FORMAT, MAX_BYTES, vocab_size, special, held, [text.digest for text in texts]]
     cache = cache_folder(configs[0])
-    file = cache / "bpe" / f"{hashlib.sha256(json.dumps(recipe).encode()).hexdigest()[:32]}.json"
+    file = cache / "bpe" / f"{short_hash(json.dumps(recipe))}.json"
     with caching(cache, file.parent), FileLock(file.with_suffix(".lock")):
         if not (tokenizer := _cached(file)):
             log.info(f"Training a BPE of {vocab_size:,} tokens")

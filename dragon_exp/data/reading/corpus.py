@@ -31,6 +31,7 @@ from dragon_exp.data.reading.sources import (
     content_hash,
     disk_cached,
     sha256,
+    short_hash,
 )
 from dragon_exp.data.reading.splits import corpus_files, validation_files
 from dragon_exp.data.reading.tokenizers import Tokenizer
@@ -226,7 +227,7 @@ def _key(contents: Any, config: TextConfig, tokenizer: Tokenizer) -> str:
         keys = {key: getattr(config, key) for key in _READING_KEYS}
         keys["chat_template"] = [tokenizer.chat_template, config.chat_template is None]
         recipe = [READER_VERSION, keys, tokenizer.definition]
-    return hashlib.sha256(json.dumps([recipe, contents]).encode()).hexdigest()[:32]
+    return short_hash(json.dumps([recipe, contents]))
 
 
 def _build(

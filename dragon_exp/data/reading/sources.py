@@ -36,6 +36,11 @@ def sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def short_hash(text: str) -> str:
+    """For fingerprints and the cache's keys, which are stored, so it must not change."""
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
 def content_hash(file: Path, cache: Path) -> str:
     """A file's SHA-256, cached on disk if the file is large."""
     try:
@@ -50,7 +55,7 @@ def disk_cached(key: str, files: Sequence[Path], cache: Path, compute: Callable[
     """Cache `compute()` as JSON, for other ranks and launches, until one of `files` changes."""
     stats = [(str(file.resolve()), file.stat()) for file in files]
     identity = [key, *((name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats)]
-    note = cache / NOTES / f"{hashlib.sha256(repr(identity).encode()).hexdigest()[:32]}.json"
+    note = cache / NOTES / f"{short_hash(repr(identity))}.json"
     with suppress(OSError, ValueError):
         return read_json(note)
     found = compute()

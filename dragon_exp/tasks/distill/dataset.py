@@ -1,6 +1,5 @@
 """A fixed set of crops of some images, each with a teacher's features as its targets."""
 
-import hashlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, lru_cache
@@ -17,7 +16,7 @@ from torch import Tensor
 
 from dragon_exp.config.schema import Config
 from dragon_exp.data.order import locate
-from dragon_exp.data.reading.sources import cache_folder
+from dragon_exp.data.reading.sources import cache_folder, short_hash
 from dragon_exp.errors import RunError, UsageError
 from dragon_exp.kernels.layer import norm
 from dragon_exp.runs.console import log
@@ -76,7 +75,7 @@ class ImageDataset:
         self.training_rows = -(-data.crops // len(self.train)) * len(self.train)
         most = max(1, data.val_max_tokens // patches)
         self.validation_rows = min(HELD_OUT_CROPS * len(self.held_out), most)
-        self.fingerprint = _digest(self.train, self.held_out, self.teacher_digest)
+        self.fingerprint = short_hash(repr((self.train, self.held_out, self.teacher_digest)))
 
         rows = self.training_rows + self.validation_rows
         self.feature_bytes = rows * (1 + patches) * teacher.width * 4
@@ -89,7 +88,8 @@ class ImageDataset:
                     "data.crops, or set task.features=live."
                 )
             recipe = (CROPS_FORMAT, data.image_size, data.min_area, data.augment)
-            key = _digest(self.teacher_digest, self.train, recipe, metadata.version("pillow"))
+            parts = (self.teacher_digest, self.train, recipe, metadata.version("pillow"))
+            key = short_hash(repr(parts))
             self.cache = FeatureCache(cache / "features" / key, (1 + patches, teacher.width))
         # Images are read at a size where even the smallest crop needs no enlarging.
         self._side = math.ceil(data.image_size / math.sqrt(data.min_area))
@@ -261,7 +261,3 @@ def _patches_across(data: ImagesConfig, teacher: Teacher) -> int:
 
 def _chunks(crops: list[Crop]) -> Iterator[list[Crop]]:
     return (crops[start : start + _CHUNK] for start in range(0, len(crops), _CHUNK))
-
-
-def _digest(*parts: object) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]

@@ -1,6 +1,5 @@
 """A frozen DINOv2 (Oquab et al., arXiv 2304.07193), whose features are the targets."""
 
-import hashlib
 import json
 from functools import cached_property
 from pathlib import Path
@@ -10,7 +9,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from dragon_exp.data.reading.sources import content_hash, disk_cached
+from dragon_exp.data.reading.sources import content_hash, disk_cached, short_hash
 from dragon_exp.errors import UsageError, suggest
 from dragon_exp.tasks.distill.config import TEACHERS, local_teacher, require_extra
 
@@ -48,7 +47,7 @@ class Teacher(nn.Module):
     def digest(self, cache: Path) -> str:
         """A hash of the architecture and of the weights' contents, but not of their paths."""
         parts = [self.architecture, *(content_hash(file, cache) for file in self._weights)]
-        return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+        return short_hash(repr(parts))
 
     def check(self, cache: Path) -> None:
         """Refuse weights that do not load. A success is cached, so only one launch pays for it."""
