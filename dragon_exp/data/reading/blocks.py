@@ -4,6 +4,8 @@ from collections.abc import Generator, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+
 from dragon_exp.data.chat.conversations import Conversation
 from dragon_exp.data.config import TextConfig, unescape
 from dragon_exp.data.reading.encoding import encode_documents
@@ -12,7 +14,6 @@ from dragon_exp.data.reading.formats.fields import Block, Document
 from dragon_exp.data.reading.formats.token_files import refuse_foreign_tokens, stored_tokens
 from dragon_exp.data.reading.report import Report
 from dragon_exp.data.reading.splits import dataset_files
-from dragon_exp.data.reading.starts import split_at_separator
 from dragon_exp.data.reading.tokenizers import Tokenizer
 from dragon_exp.errors import UsageError
 
@@ -23,7 +24,7 @@ def file_blocks(
     files: Sequence[Path], config: TextConfig, tokenizer: Tokenizer, report: Report
 ) -> Generator[Block, None, None]:
     formats = formats_of(files, config)
-    first = dict(zip(formats[::-1], files[::-1], strict=True))
+    first = dict(zip(formats[::-1], files[::-1], strict=True))  # the first file of each format
     if "tokens" in first and len(first) > 1:
         raise UsageError(
             f"{first['tokens']} holds tokens, among files of text. Use a glob for one kind."
@@ -38,9 +39,9 @@ def file_blocks(
             block for file in files for block in stored_tokens(file, config, tokenizer, report)
         )
     else:
-        blocks = _encoded(file_documents(files, config, report), config, tokenizer, report)
+        blocks = _encoded(file_documents(files, formats, config, report), config, tokenizer, report)
     if config.isolate_documents and first.keys() <= {"tokens", "text"}:
-        blocks = split_at_separator(blocks, config, tokenizer)
+        blocks = _split_at_separator(blocks, config, tokenizer)
     yield from blocks
 
 
@@ -62,3 +63,18 @@ def _encoded(
         return document
 
     return encode_documents(map(checked, documents), unescape(config.separator), tokenizer)
+
+
+def _split_at_separator(
+    blocks: Iterator[Block], config: TextConfig, tokenizer: Tokenizer
+) -> Iterator[Block]:
+    """If data.separator is one special token, a document also starts after each such token."""
+    separator = tokenizer.encode_continuation(unescape(config.separator))
+    if len(separator) != 1 or tokenizer.count_bytes(np.array(separator)):
+        yield from blocks
+        return
+    has_ended = False
+    for block in (block for block in blocks if len(block.tokens)):
+        ends = block.tokens == separator[0]
+        follows, has_ended = np.flatnonzero(np.append(has_ended, ends[:-1])), ends[-1]
+        yield block._replace(starts=[*block.starts, *follows.tolist()])

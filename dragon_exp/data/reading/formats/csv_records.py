@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from dragon_exp.data.config import TextConfig, unescape
 from dragon_exp.data.reading.formats.fields import missing_fields, wanted_fields
 from dragon_exp.data.reading.formats.files import File, suffix_of, text_blocks
-from dragon_exp.data.reading.formats.json_records import MAX_RECORD, Record
+from dragon_exp.data.reading.formats.json_records import MAX_RECORD, Records
 from dragon_exp.data.reading.report import Report
 from dragon_exp.errors import UsageError
 
@@ -23,7 +23,7 @@ class _Header(NamedTuple):
     is_spaced: bool  # a space follows each delimiter, so in the rows that space is not text
 
 
-def csv_records(file: File, config: TextConfig, report: Report) -> Iterator[tuple[str, Record]]:
+def csv_records(file: File, config: TextConfig, report: Report) -> Records:
     """Each row and its location. The first row names the columns."""
     lines = _lines(file, config, report)
     if not (header := _header(file, lines, config)):

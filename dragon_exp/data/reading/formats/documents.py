@@ -1,6 +1,6 @@
 """Read files and data sets of any size as a stream of documents."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from dragon_exp.data.reading.formats.files import (
     text_blocks,
 )
 from dragon_exp.data.reading.formats.huggingface import open_split, parquet_records
-from dragon_exp.data.reading.formats.json_records import Record, json_records
+from dragon_exp.data.reading.formats.json_records import Record, Records, json_records
 from dragon_exp.data.reading.report import Report
 from dragon_exp.errors import UsageError
 
@@ -54,9 +54,11 @@ def refuse_unused_keys(files: Sequence[File], config: TextConfig) -> None:
             )
 
 
-def file_documents(files: Sequence[Path], config: TextConfig, report: Report) -> Iterator[Document]:
+def file_documents(
+    files: Sequence[Path], formats: Sequence[Format], config: TextConfig, report: Report
+) -> Iterator[Document]:
     """A text file is one document, and so is each record."""
-    for file, kind in zip(files, formats_of(files, config), strict=True):
+    for file, kind in zip(files, formats, strict=True):
         if kind == "text":
             if format_of(file, config.format) == "csv":
                 report.count("Tables without the fields, read as plain text", str(file))
@@ -114,18 +116,14 @@ def _first_lines(files: Sequence[File], config: TextConfig, report: Report) -> I
             yield pieces(file)
 
 
-def _records(
-    file: File, kind: Format, config: TextConfig, report: Report
-) -> Iterator[tuple[str, Record]]:
+def _records(file: File, kind: Format, config: TextConfig, report: Report) -> Records:
     if kind == "json":
         records = json_records(file, config.encoding, report, config.text_field)
         return _unwrapped(records, config) if suffix_of(file) == ".json" else records
     return (csv_records if kind == "csv" else parquet_records)(file, config, report)
 
 
-def _unwrapped(
-    records: Iterator[tuple[str, Record]], config: TextConfig
-) -> Iterator[tuple[str, Record]]:
+def _unwrapped(records: Records, config: TextConfig) -> Records:
     """If the file is one object that holds all the records, those records."""
     first = [*islice(records, 2)]
     if len(first) == 1 and (rows := _rows_in(first[0][1], config)):
@@ -150,7 +148,5 @@ def _rows_in(whole: Record, config: TextConfig) -> list[Record]:
     return rows if has_text else []
 
 
-def _documents(
-    records: Iterable[tuple[str, Record]], config: TextConfig, report: Report
-) -> Iterator[Document]:
+def _documents(records: Records, config: TextConfig, report: Report) -> Iterator[Document]:
     return (document_of(record, where, config, report) for where, record in records)

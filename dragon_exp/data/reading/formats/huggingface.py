@@ -13,7 +13,7 @@ from dragon_exp.config.paths import user_path
 from dragon_exp.data.config import TextConfig
 from dragon_exp.data.reading.formats.fields import wanted_fields
 from dragon_exp.data.reading.formats.files import File, format_of, suffix_of
-from dragon_exp.data.reading.formats.json_records import Record
+from dragon_exp.data.reading.formats.json_records import Records
 from dragon_exp.data.reading.report import Report
 from dragon_exp.errors import UsageError, suggest
 
@@ -21,8 +21,6 @@ _ROWS = 256  # read at once
 _SAVED = ("state.json", "dataset_dict.json")  # what save_to_disk leaves in a folder
 # The fields of a builder's config that do not change how a file is parsed.
 _NOT_OPTIONS = {"name", "version", "data_dir", "data_files", "description", "features"}
-
-Rows = Iterator[tuple[str, Record]]  # each with its location
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +58,7 @@ def local_folder(config: TextConfig) -> Path | None:
 
 
 @contextmanager
-def open_split(config: TextConfig, split: str) -> Iterator[tuple[list[File] | None, Rows]]:
+def open_split(config: TextConfig, split: str) -> Iterator[tuple[list[File] | None, Records]]:
     """A split's files, if this package can read them, and its rows as the library reads them.
 
     The library makes numbers of text such as `005`, and a row of each line of a text file. Its
@@ -96,7 +94,9 @@ def _are_plain(files: list[File], builder: Any) -> bool:
     )
 
 
-def _library_rows(splits: Callable[[], Mapping[Any, Any]], split: str, config: TextConfig) -> Rows:
+def _library_rows(
+    splits: Callable[[], Mapping[Any, Any]], split: str, config: TextConfig
+) -> Records:
     rows = _pick(splits(), split, config)
     if wanted := wanted_fields(rows.column_names or [], config):
         rows = rows.select_columns(wanted)
@@ -130,7 +130,7 @@ def _glob_safe(folder: Path | None) -> Iterator[Path | None]:
         yield mirror
 
 
-def parquet_records(file: File, config: TextConfig, report: Report) -> Rows:
+def parquet_records(file: File, config: TextConfig, report: Report) -> Records:
     with _reading(str(file)), file.open("rb") as stream:
         from pyarrow.parquet import ParquetFile  # type: ignore[import-untyped]
 

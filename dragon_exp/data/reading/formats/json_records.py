@@ -13,6 +13,7 @@ MAX_RECORD = 2**26  # characters
 _BETWEEN = re.compile(r"[\s,\ufeff]*")  # files joined by `cat` keep their byte-order marks
 
 Record = dict[str, Any]
+Records = Iterator[tuple[str, Record]]  # each with its location, for messages
 
 
 class Number(float):
@@ -29,7 +30,7 @@ class Number(float):
 
 def json_records(
     file: File, encoding: str, report: Report, text_field: str | None = None
-) -> Iterator[tuple[str, Record]]:
+) -> Records:
     """Each record and its location. With `text_field`, an array's string is a record too."""
     stream = _Stream(file, text_blocks(file, encoding, report))
     is_array = stream.take("[")
@@ -54,7 +55,7 @@ def json_records(
         raise UsageError(f"{file} ends inside its array, so it is cut short. Get the file again.")
 
 
-def json_lines(file: File, encoding: str) -> Iterator[tuple[str, Record]]:
+def json_lines(file: File, encoding: str) -> Records:
     """`json_records` for a file that is read by itself, outside a corpus."""
     report = Report()
     yield from json_records(file, encoding, report)
