@@ -8,9 +8,9 @@ from dragon_exp.data.chat.conversations import conversation_fields, conversation
 from dragon_exp.data.chat.template import Message
 from dragon_exp.data.config import TextConfig
 from dragon_exp.data.reading.formats.csv_records import csv_records, has_fields
-from dragon_exp.data.reading.formats.files import format_of, refuse_wrong_encoding, text_blocks
+from dragon_exp.data.reading.formats.files import format_of, reading_alone, text_blocks
 from dragon_exp.data.reading.formats.json_records import json_records
-from dragon_exp.data.reading.report import Report, advising_no_keys, say
+from dragon_exp.data.reading.report import Report, advising_no_keys
 from dragon_exp.errors import UsageError
 
 MOST_BYTES = 2**28
@@ -19,16 +19,13 @@ _ENCODING = "utf-8-sig"
 
 def read_prompts(name: str) -> list[str | list[Message]]:
     """A prompt from each line that is not blank, or from each record of JSON or CSV."""
-    file, report = user_path(name, "--prompts"), Report()
+    file = user_path(name, "--prompts")
     if not file.exists() or file.is_dir():
         raise UsageError(f"--prompts {name} is not a file. Name one with a prompt on each line.")
     if file.stat().st_size > MOST_BYTES:
         raise UsageError(f"--prompts {name} has over {MOST_BYTES:,} bytes. Split it.")
-    with advising_no_keys("Save the file as UTF-8."):
+    with advising_no_keys("Save the file as UTF-8."), reading_alone(_ENCODING) as report:
         prompts = _read(file, report)
-        refuse_wrong_encoding(report, _ENCODING)
-    for note in report.notes():
-        say(note)
     if not prompts:
         raise UsageError(f"--prompts {name} holds no prompt. Write one on each line.")
     return prompts

@@ -14,7 +14,7 @@ from pathlib import PurePath
 from typing import IO, Any, Protocol
 
 from dragon_exp.data.config import Format
-from dragon_exp.data.reading.report import Report
+from dragon_exp.data.reading.report import Report, say
 from dragon_exp.errors import UsageError
 
 BLOCK = 2**16  # characters read at once
@@ -148,6 +148,15 @@ def refuse_wrong_encoding(report: Report, encoding: str, unread: int = 0) -> Non
             "characters read do not decode). Set data.encoding to its encoding, such as cp1252 or "
             f"utf-16, or {_LEAVE_OUT}."
         )
+
+
+@contextmanager
+def reading_alone(encoding: str) -> Iterator[Report]:
+    """A report for a file that is not part of a corpus. Its notes are shown at the end."""
+    yield (report := Report())
+    refuse_wrong_encoding(report, encoding)
+    for note in report.notes():
+        say(note)
 
 
 def _refuse_binary(start: str, file: File, encoding: str) -> None:

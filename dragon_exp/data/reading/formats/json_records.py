@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from dragon_exp.data.reading.formats.files import File, refuse_wrong_encoding, text_blocks
-from dragon_exp.data.reading.report import Report, say
+from dragon_exp.data.reading.formats.files import File, reading_alone, text_blocks
+from dragon_exp.data.reading.report import Report
 from dragon_exp.errors import UsageError
 
 MAX_RECORD = 2**26  # characters
@@ -57,11 +57,8 @@ def json_records(
 
 def json_lines(file: File, encoding: str) -> Records:
     """`json_records` for a file that is read by itself, outside a corpus."""
-    report = Report()
-    yield from json_records(file, encoding, report)
-    refuse_wrong_encoding(report, encoding)
-    for note in report.notes():
-        say(note)
+    with reading_alone(encoding) as report:
+        yield from json_records(file, encoding, report)
 
 
 class _Stream:
