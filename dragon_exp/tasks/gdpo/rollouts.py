@@ -8,9 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from dragon_exp.data.reading.tokenizers import Tokenizer
-from dragon_exp.kernels.layer import wide
 from dragon_exp.models.contracts import Replayable, Stateful, offers
-from dragon_exp.tasks.lm.contexts import PREFILL, with_tensor_position
+from dragon_exp.tasks.lm.contexts import PREFILL, wide_initial_state, with_tensor_position
 from dragon_exp.tasks.lm.generation import Sampling
 
 # Each pass gives logits [B, vocab], and the rows that have no more prompt to read.
@@ -90,10 +89,7 @@ def _passes_with_state(model: Stateful, rows: list[list[int]], device: torch.dev
     position = min(map(len, rows))
     starts: dict[tuple[int, ...], int] = {}  # a group's prompt is read once
     owners = [starts.setdefault(tuple(row[:position]), len(starts)) for row in rows]
-    state = model.initial_state(len(starts))
-    # FSDP may keep the weights in half precision, but the state is a long sum and needs fp32.
-    widened = (x.to(wide(x.dtype)) if x.is_floating_point() else x for x in state.layers)
-    state = state._replace(layers=tuple(widened))
+    state = wide_initial_state(model, len(starts))
     for piece in torch.tensor(list(starts)).to(device).split(PREFILL, dim=1):
         logits, state = model.advance(piece, state)
     logits = logits[:, -1][owners]

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dragon_exp.kernels.layer import wide
 from dragon_exp.models.contracts import (
     Cached,
     Deferring,
@@ -16,6 +17,13 @@ from dragon_exp.models.contracts import (
 )
 
 PREFILL = 1024  # prompt tokens read at once
+
+
+def wide_initial_state(model: Stateful, rows: int) -> State:
+    """FSDP may keep the weights in half precision, but the state is a long sum and needs fp32."""
+    state = model.initial_state(rows)
+    layers = (x.to(wide(x.dtype)) if x.is_floating_point() else x for x in state.layers)
+    return state._replace(layers=tuple(layers))
 
 
 def with_tensor_position(state: State, device: torch.device) -> State:

@@ -14,13 +14,13 @@ from dragon_exp.data.contracts import Dataset
 from dragon_exp.data.text import TextDataset
 from dragon_exp.errors import RunError, UsageError
 from dragon_exp.hardware.devices import to_device
-from dragon_exp.kernels.layer import wide
 from dragon_exp.models.contracts import Splittable, State, Stateful, offers, require_intact
 from dragon_exp.models.dragon.lowbit.state_codec import pack_state, unpack_state
 from dragon_exp.parallel.base import Strategy
 from dragon_exp.runs.checkpoints import Checkpoint
 from dragon_exp.runs.console import log
 from dragon_exp.step.contracts import Host, Loss
+from dragon_exp.tasks.lm.contexts import wide_initial_state
 from dragon_exp.tasks.lm.task import LanguageModeling
 from dragon_exp.tasks.stream.carried_state import (
     Packed,
@@ -192,9 +192,7 @@ def codec_of(config: Config) -> str:
 
 
 def _initial(model: nn.Module, rows: int, codec: str) -> Packed:
-    # FSDP may keep the weights in half precision, but the state is a long sum and needs fp32.
-    layers = cast(Stateful, model).initial_state(rows).layers
-    return [pack_state(x.to(wide(x.dtype)) if x.is_floating_point() else x, codec) for x in layers]
+    return [pack_state(x, codec) for x in wide_initial_state(cast(Stateful, model), rows).layers]
 
 
 def _unpacked(state: Packed, position: Tensor | int, codec: str) -> State:
