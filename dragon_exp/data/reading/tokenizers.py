@@ -217,7 +217,7 @@ class SentencePieceTokenizer(Tokenizer):
         from sentencepiece import SentencePieceProcessor
 
         self._inner: Any = SentencePieceProcessor(model_proto=model)
-        self._model, self._added = model, added
+        self.model, self.added_tokens = model, added
         self.definition = json.dumps(
             {_SENTENCEPIECE: base64.b64encode(model).decode()} | ({"added": added} if added else {})
         )
@@ -237,7 +237,7 @@ class SentencePieceTokenizer(Tokenizer):
     def _with_special(self, tokens: Sequence[str]) -> Tokenizer:
         inner = self._inner
         missing = [t for t in tokens if t not in self._special and inner.id_to_piece(inner[t]) != t]
-        return SentencePieceTokenizer(self._model, [*self._added, *missing])
+        return SentencePieceTokenizer(self.model, [*self.added_tokens, *missing])
 
     def _encode(self, texts: Sequence[str]) -> list[NDArray[Any]]:
         return [

@@ -57,7 +57,7 @@ def write_folder(stored: StoredModel, folder: Path, trust_code: bool) -> None:
 
 def _endings(trained: Trained) -> tuple[list[int], list[str]]:
     """What ends a generation: single tokens, and longer texts."""
-    generator = trained.generator(Request(1, 1, None), Sampling())
+    generator = trained.generator(Request(tokens=1), Sampling())
     tokenizer = generator.tokenizer
     turn, texts = [x.text for x in generator.end_of_turn()], sorted(x.text for x in generator.stops)
     single: dict[str, int] = {}
@@ -75,8 +75,8 @@ def _write_tokenizer(folder: Path, trained: Trained, ends: list[int]) -> dict[st
     ours, config = trained.tokenizer, trained.config
     assert ours is not None
     start = conventions_of(trained.model).start_token
-    is_its_own = config.data.tokenizer == config.model.own_tokenizer
-    theirs = write_tokenizer(folder, ours, start, ends, as_it_was=is_its_own)
+    is_pretrained = config.data.tokenizer == config.model.own_tokenizer
+    theirs = write_tokenizer(folder, ours, start, ends, is_pretrained)
     loaded = AutoTokenizer.from_pretrained(folder)
     for text in (_SAMPLE, *(f"a{token}b" for token in theirs.get_added_vocab())):
         with suppress(UsageError):
@@ -88,8 +88,7 @@ def _write_tokenizer(folder: Path, trained: Trained, ends: list[int]) -> dict[st
 
 
 def _write_library_model(folder: Path, model: Any) -> None:
-    weights, written = merged_weights(model), model.causal_lm
-    written.save_pretrained(folder, state_dict=weights)
+    model.causal_lm.save_pretrained(folder, state_dict=merged_weights(model))
 
 
 def _write_own_model(

@@ -1,6 +1,5 @@
 """A run's tokenizer, as files that `AutoTokenizer` loads."""
 
-import base64
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,27 +13,30 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 from transformers.tokenization_utils_base import generate_merges
 
 from dragon_exp.data.chat.template import PLAIN
-from dragon_exp.data.reading.tokenizers import Tokenizer
+from dragon_exp.data.reading.tokenizers import SentencePieceTokenizer, Tokenizer
 from dragon_exp.errors import UsageError
 
 _NUL = "\x00"  # pads rows of bytes, since a new token would have no embedding
 
 
 def write_tokenizer(
-    folder: Path, tokenizer: Tokenizer, start: int | None, ends: Sequence[int], as_it_was: bool
+    folder: Path, tokenizer: Tokenizer, start: int | None, ends: Sequence[int], is_pretrained: bool
 ) -> Any:
-    """Returns transformers' tokenizer. Of `start` and `ends`, it marks the special tokens.
+    """Write transformers' tokenizer, and return it.
 
-    Like the run's, it adds no token to a text, unless it is to stay `as_it_was`.
+    `start` becomes its bos_token and one of `ends` its eos_token, if they are special tokens. Only
+    a pretrained model's own tokenizer keeps its post-processor, which puts tokens around a text.
     """
-    parts = json.loads(tokenizer.definition or "{}")
     if tokenizer.definition is None:
         inner = _bytes()
-    elif "sentencepiece" in parts:
-        inner = _sentencepiece(base64.b64decode(parts["sentencepiece"]), parts.get("added", ()))
+    elif isinstance(tokenizer, SentencePieceTokenizer):
+        inner = _sentencepiece(tokenizer.model, tokenizer.added_tokens)
     else:
-        parts["model"] |= {"dropout": None} if "dropout" in parts["model"] else {}
-        parts |= {} if as_it_was else {"post_processor": None}
+        parts = json.loads(tokenizer.definition)
+        if "dropout" in parts["model"]:
+            parts["model"]["dropout"] = None
+        if not is_pretrained:
+            parts["post_processor"] = None
         inner = tokenizers.Tokenizer.from_str(json.dumps(parts))
     written = PreTrainedTokenizerFast(
         tokenizer_object=inner,

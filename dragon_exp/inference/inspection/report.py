@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from dragon_exp.data.config import TextConfig
+from dragon_exp.data.workers import validation_parts
 from dragon_exp.errors import UsageError
 from dragon_exp.inference.activations import (
     Advance,
@@ -109,7 +110,7 @@ def read_neurons(model: Dragon, text: Text, wanted: Wanted, advance: Advance) ->
 
 def _as_text(dataset: Any, max_tokens: int) -> Text:
     """The held-out text in the rows of a validation. A mixture's sources have equal parts."""
-    parts = list(getattr(dataset, "validation_parts", {"": dataset}).values())
+    parts = list(validation_parts(dataset).values())
     corpora = [part.held_out[: max(1, max_tokens // len(parts))] for part in parts]
     tokens = np.concatenate([corpus.tokens for corpus in corpora]).astype(np.int64)
     starts = [corpus.starts for corpus in corpora if corpus.starts is not None]

@@ -7,7 +7,13 @@ from dragon_exp.config.custom import Custom
 from dragon_exp.config.fields import MOST_FP32, execution, result
 from dragon_exp.config.paths import absolute, absolute_if_local
 from dragon_exp.config.schema import Config, DataConfig, TaskConfig
-from dragon_exp.data.config import SPLITS_BY_NAME, FilesConfig, check_encoding, check_held_out
+from dragon_exp.data.config import (
+    SPLITS_BY_NAME,
+    FilesConfig,
+    check_encoding,
+    check_held_out,
+    unescape,
+)
 from dragon_exp.data.reading.finding import find_files
 from dragon_exp.errors import UsageError
 
@@ -82,7 +88,7 @@ class PromptsConfig(FilesConfig, ExamplesConfig):
 
     @property
     def stop_text(self) -> str | None:
-        return self.stop and self.stop.replace("\\n", "\n").replace("\\t", "\t")
+        return self.stop and unescape(self.stop)
 
     def make_paths_absolute(self) -> None:
         self.path, self.val_path = absolute(self.path), absolute(self.val_path)

@@ -168,7 +168,7 @@ def test_a_sentencepiece_model_keeps_its_tokens(tmp_path, kind):
     )
     ours = SentencePieceTokenizer(sentencepiece_model() if kind == "bpe" else model.getvalue())
     ours = ours.with_template(None, ["<|new|>"])
-    write_tokenizer(tmp_path, ours, None, [], as_it_was=False)
+    write_tokenizer(tmp_path, ours, None, [], is_pretrained=False)
     theirs = AutoTokenizer.from_pretrained(tmp_path)
     for text in (*LINES[:20], " two  é\n", "</s>x <|new|> ﬁ ", "龍龍"):
         assert theirs.encode(text) == ours.encode(text)
