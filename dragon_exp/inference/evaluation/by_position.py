@@ -14,7 +14,7 @@ from dragon_exp.data.contracts import IGNORE
 from dragon_exp.data.text import HeldOutText, windows_at
 from dragon_exp.errors import UsageError
 from dragon_exp.hardware.devices import autocast, to_device
-from dragon_exp.inference.evaluation.loss import open_data, rows_at_once
+from dragon_exp.inference.evaluation.data import open_data, rows_at_once
 from dragon_exp.inference.trained import Trained, open_trained
 from dragon_exp.models.contracts import Stateful, offers
 from dragon_exp.runs.console import log

@@ -20,7 +20,7 @@ from dragon_exp.inference.activations import (
     require_dragon,
     watch,
 )
-from dragon_exp.inference.evaluation.loss import open_data
+from dragon_exp.inference.evaluation.data import open_data
 from dragon_exp.inference.inspection.graph import describe_graph, node_count
 from dragon_exp.inference.inspection.neurons import Statistics, Traces, X, describe_neuron
 from dragon_exp.inference.inspection.words import Responses, Word, why_no_synapses
