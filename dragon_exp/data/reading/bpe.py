@@ -5,7 +5,8 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import tokenizers
@@ -31,6 +32,12 @@ BPE_FORMAT = 1
 MAX_BYTES = 2**28  # of each corpus to learn from; the trainer keeps every distinct word in memory
 _SLICE = 2**16  # bytes
 _MARGIN = 0.99
+
+
+class _Text(NamedTuple):
+    config: TextConfig
+    corpus: Corpus  # as bytes
+    val_fraction: float  # held out at its end; 0 if its validation text is separate
 
 
 def train_bpe(texts: Iterable[str], vocab_size: int, special: Sequence[str] = ()) -> Tokenizer:
@@ -64,20 +71,15 @@ def trained_bpe(
     chat_template, markers = template or (None, [])
     separators = (t for each in configs for t in MARKER.findall(unescape(each.separator)))
     special = sorted({*separators, *markers})
-    with repeating():
-        as_bytes = ByteTokenizer().with_template(chat_template)
-        opened = [open_corpora(replace(c, isolate_documents=False), as_bytes) for c in configs]
-    texts = [corpus for corpus, *_ in opened]
-    held = [0 if o[1] is not None else c.val_fraction for c, o in zip(configs, opened, strict=True)]
-    recipe = [BPE_FORMAT, MAX_BYTES, vocab_size, special, held, [text.digest for text in texts]]
+    texts = [_as_bytes(config, chat_template) for config in configs]
+    shares, digests = [text.val_fraction for text in texts], [text.corpus.digest for text in texts]
+    recipe = [BPE_FORMAT, MAX_BYTES, vocab_size, special, shares, digests]
     cache = cache_folder(configs[0])
     file = cache / "bpe" / f"{short_hash(json.dumps(recipe))}.json"
     with caching(cache, file.parent), FileLock(file.with_suffix(".lock")):
         if not (tokenizer := _cached(file)):
             log.info(f"Training a BPE of {vocab_size:,} tokens")
-            tokenizer = _train_without_validation(
-                configs, texts, held, vocab_size, special, chat_template
-            )
+            tokenizer = _train_without_validation(texts, vocab_size, special, chat_template)
             write_json(file, {"sha256": _hash(tokenizer), "tokenizer": tokenizer.definition})
             tokenizer.is_just_trained = True
     if tokenizer.vocab_size < vocab_size:
@@ -88,11 +90,18 @@ def trained_bpe(
     return tokenizer
 
 
+def _as_bytes(config: TextConfig, chat_template: str | None) -> _Text:
+    tokenizer = ByteTokenizer().with_template(chat_template)
+    with repeating():
+        corpus, held_out, _ = open_corpora(replace(config, isolate_documents=False), tokenizer)
+    return _Text(config, corpus, config.val_fraction if held_out is None else 0)
+
+
 def _hash(tokenizer: Tokenizer) -> str:
     return hashlib.sha256(str(tokenizer.definition).encode()).hexdigest()
 
 
-def _cached(file: Any) -> Tokenizer | None:
+def _cached(file: Path) -> Tokenizer | None:
     try:
         stored = read_json(file)
         tokenizer = HuggingFaceTokenizer(tokenizers.Tokenizer.from_str(stored["tokenizer"]))
@@ -102,24 +111,21 @@ def _cached(file: Any) -> Tokenizer | None:
 
 
 def _train_without_validation(
-    configs: Sequence[TextConfig],
-    texts: Sequence[Corpus],
-    held: Sequence[float],
-    vocab_size: int,
-    special: Sequence[str],
-    chat_template: str | None,
+    texts: Sequence[_Text], vocab_size: int, special: Sequence[str], chat_template: str | None
 ) -> Tokenizer:
     """Validation is a share of the tokens, so where it starts is known only with the tokenizer.
 
     So this stops a little short of that share of the bytes, and checks. If validation starts
     earlier than that, it trains again on less.
     """
-    ends = [int(len(t) * (1 - h) * (_MARGIN if h else 1)) for t, h in zip(texts, held, strict=True)]
+    ends = [
+        int(len(corpus) * (1 - share) * (_MARGIN if share else 1)) for _, corpus, share in texts
+    ]
     while True:
-        parts = [text.tokens[:end] for text, end in zip(texts, ends, strict=True)]
+        parts = [text.corpus.tokens[:end] for text, end in zip(texts, ends, strict=True)]
         tokenizer = train_bpe((s for part in parts for s in _sample(part)), vocab_size, special)
         tokenizer, seen = tokenizer.with_template(chat_template), list(ends)
-        for index, (config, share) in enumerate(zip(configs, held, strict=True)):
+        for index, (config, _, share) in enumerate(texts):
             if share and (allowed := _training_bytes(config, tokenizer)) < ends[index]:
                 ends[index] = int(allowed * _MARGIN)
         if ends == seen:
