@@ -170,9 +170,9 @@ class BlankText:
 
     def batch(self, step: int, rows: range, windows: int = 1) -> dict[str, Tensor]:
         row = torch.zeros(1, windows * self.seq_len, dtype=torch.int64)
-        one = {"inputs": row, "targets": row.clone()} | (
-            {STARTS: row > 0} if self._isolates else {}
-        )
+        one = {"inputs": row, "targets": row.clone()}
+        if self._isolates:
+            one[STARTS] = row > 0
         return {name: x.expand(len(rows), -1) for name, x in one.items()}
 
     def validation_batch(self, rows: range) -> dict[str, Tensor]:

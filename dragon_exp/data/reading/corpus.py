@@ -106,10 +106,8 @@ def open_corpus(files: Sequence[Path], config: TextConfig, tokenizer: Tokenizer)
     def contents(cache: Path) -> Any:
         return [(kind(file), content_hash(file, cache)) for file in files]
 
-    size, read = (
-        sum(f.stat().st_size for f in files),
-        version1.file_blocks if is_old else file_blocks,
-    )
+    read = version1.file_blocks if is_old else file_blocks
+    size = sum(file.stat().st_size for file in files)
     title = f"{size / 1e6:,.1f} MB in {len(files):,} file{'s' * (len(files) > 1)}"
     source = _Source(title, size, contents, partial(read, files, config, tokenizer))
     return _cached(source, config, tokenizer)
@@ -118,10 +116,8 @@ def open_corpus(files: Sequence[Path], config: TextConfig, tokenizer: Tokenizer)
 def open_split(split: str, config: TextConfig, tokenizer: Tokenizer) -> Corpus:
     """A split of data.dataset. One from the hub is cached by name, so it is fetched once."""
     read = version1.split_blocks if config.reader_version == 1 else split_blocks
-    title, contents = (
-        f"the {split} split of {config.dataset}",
-        partial(_split_contents, split, config),
-    )
+    title = f"the {split} split of {config.dataset}"
+    contents = partial(_split_contents, split, config)
     source = _Source(title, None, contents, partial(read, split, config, tokenizer))
     return _cached(source, config, tokenizer)
 

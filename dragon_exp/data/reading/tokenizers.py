@@ -179,11 +179,8 @@ class HuggingFaceTokenizer(Tokenizer):
         stream = tokenizers.decoders.DecodeStream(skip_special_tokens=False)
         # The library decodes a run of byte tokens as a whole. One stray byte would then change
         # text that the stream has returned already, and the stream would raise.
-        utf8, raw, started = (
-            codecs.getincrementaldecoder("utf-8")("replace"),
-            self._raw_bytes,
-            False,
-        )
+        utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+        raw, started = self._raw_bytes, False
 
         def decode(token: int) -> str:
             nonlocal started

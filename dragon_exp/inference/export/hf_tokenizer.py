@@ -79,9 +79,9 @@ def _sentencepiece(model: bytes, added: Sequence[str]) -> Any:
             "data.tokenizer has another. Use --format safetensors."
         )
     inner = tokenizers.Tokenizer(kind)
-    steps: list[Any] = (
-        [normalizers.Precompiled(spec.precompiled_charsmap)] if spec.precompiled_charsmap else []
-    )
+    steps: list[Any] = []
+    if spec.precompiled_charsmap:
+        steps.append(normalizers.Precompiled(spec.precompiled_charsmap))
     if spec.remove_extra_whitespaces:
         steps.append(normalizers.Replace(tokenizers.Regex(r"\A +| +\z|(?<= ) +"), ""))
     steps += [normalizers.Prepend(" ")] * spec.add_dummy_prefix

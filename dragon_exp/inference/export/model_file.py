@@ -99,6 +99,7 @@ def _own_code(node: Custom, key: str) -> tuple[Any, dict[str, Any]]:
                 f"--format hf cannot write {key}.{name} into config.json, since it is an object. "
                 "Use --format safetensors."
             ) from None
-    if node.name != Custom.name and not keys_of(node):
-        arguments |= {"name": node.name} if "name" in inspect.signature(target).parameters else {}
+    is_named = node.name != Custom.name and not keys_of(node)
+    if is_named and "name" in inspect.signature(target).parameters:
+        arguments["name"] = node.name
     return target, arguments

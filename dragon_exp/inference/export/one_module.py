@@ -273,6 +273,4 @@ def _local_names(node: ast.AST) -> set[str]:
     names = {name for child in ast.iter_child_nodes(node) for name in _bound_names(child)}
     if arguments := getattr(node, "args", None):
         names |= {each.arg for each in ast.walk(arguments) if isinstance(each, ast.arg)}
-    return names - {
-        x for each in ast.walk(node) if isinstance(each, ast.Global) for x in each.names
-    }
+    return names.difference(*(x.names for x in ast.walk(node) if isinstance(x, ast.Global)))

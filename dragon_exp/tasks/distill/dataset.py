@@ -207,9 +207,8 @@ class ImageDataset:
             return pixels
         # Blend in a second crop. With few images, a student would learn only to tell them apart.
         seed = derive_seed("other", seed)
-        other = augment(
-            self._crop(self.train[seed % len(self.train)], seed), derive_seed("vary", seed)
-        )
+        image = self.train[seed % len(self.train)]
+        other = augment(self._crop(image, seed), derive_seed("vary", seed))
         return blend(pixels, other, derive_seed("blend", seed))
 
     def _crop(self, image: str, seed: int | None) -> NDArray[np.uint8]:

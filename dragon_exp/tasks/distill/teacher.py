@@ -51,9 +51,8 @@ class Teacher(nn.Module):
 
     def check(self, cache: Path) -> None:
         """Refuse weights that do not load. A success is cached, so only one launch pays for it."""
-        disk_cached(
-            f"loads as {self.architecture}", self._weights, cache, lambda: bool(self._load())
-        )
+        key = f"loads as {self.architecture}"
+        disk_cached(key, self._weights, cache, lambda: bool(self._load()))
 
     @torch.no_grad()
     def forward(self, pixels: Tensor) -> Tensor:

@@ -42,9 +42,8 @@ def advantages(
     if config.algorithm == "grpo":
         found = standardize_in_groups(config.hard_weight * hard + config.easy_weight * easy)
     else:
-        found = config.hard_weight * standardize_in_groups(
-            hard
-        ) + config.easy_weight * standardize_in_groups(easy)
+        hard, easy = standardize_in_groups(hard), standardize_in_groups(easy)
+        found = config.hard_weight * hard + config.easy_weight * easy
         moments = Moments(float(found.mean()), float(found.var(correction=0)))
         if (decay := config.advantage_ema_decay) is not None:
             pairs = zip(running or moments, moments, strict=True)

@@ -31,9 +31,11 @@ class PromptFiles(Examples):
         self.config, self.seed = config, seed
         self.tokenizer, self.stop = tokenizer, config.stop_text
         self._digest = hashlib.sha256(repr(tokenizer.definition).encode())
+        val_files: list[Path] | None
         if config.only_validates:
-            files = find_files(config.path, "--data", config)
-        files, val_files = (files, files) if config.only_validates else split_files(config)
+            files = val_files = find_files(config.path, "--data", config)
+        else:
+            files, val_files = split_files(config)
         if val_files is None:
             self.train, held_out = _split(self._read(files), config)
         else:

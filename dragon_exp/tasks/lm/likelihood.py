@@ -79,9 +79,8 @@ class Scorer:
                 piece = targets[:, start : start + logits.shape[1]]
                 places, start = (piece != IGNORE).nonzero(as_tuple=True), start + logits.shape[1]
                 chosen, wanted = logits[places].float().log_softmax(-1), piece[places].to(device)
-                sums.index_add_(
-                    0, places[0], chosen.gather(1, wanted[:, None])[:, 0].cpu().double()
-                )
+                scores = chosen.gather(1, wanted[:, None])[:, 0]
+                sums.index_add_(0, places[0], scores.cpu().double())
                 misses.index_add_(0, places[0], (chosen.argmax(-1) != wanted).cpu().long())
         return sums.tolist(), misses.tolist()
 

@@ -74,9 +74,8 @@ def _header(file: File, lines: Iterator[str], config: TextConfig) -> _Header | N
 def _parsed(line: str, number: int, delimiter: str, config: TextConfig) -> _Header:
     [cells] = csv.reader([line.lstrip("\ufeff")], delimiter=delimiter, skipinitialspace=True)
     names = [cell.strip() for cell in cells]
-    if not wanted_fields(names, config) and wanted_fields(
-        lower := [*map(str.lower, names)], config
-    ):
+    lower = [name.lower() for name in names]
+    if not wanted_fields(names, config) and wanted_fields(lower, config):
         names = lower
     is_spaced = line.count(f"{delimiter} ") == line.count(delimiter) > 0
     return _Header(number, names, delimiter, is_spaced)

@@ -59,10 +59,7 @@ def document_of(record: Record, where: str, config: TextConfig, report: Report) 
     has_text = config.text_field in record
     # A prompt or completion field that the user named wins over the text field.
     prefers_pair = (config.prompt_field, config.completion_field) != _PAIR or config.input_field
-    if has_text and not prefers_pair and record[config.text_field]:
-        pair = None
-    else:
-        pair = _pair(record, config)
+    pair = _pair(record, config) if prefers_pair or not record.get(config.text_field) else None
     if pair and has_text and record[pair[1]] is None:
         pair = None
     if fields := _message_fields(record, pair, config):

@@ -88,7 +88,8 @@ def _are_plain(files: list[File], builder: Any) -> bool:
     """Whether the files are of a known format, and the data set's card gives no option for it."""
     default = type(builder.config)(**{"sep": "\t"} if suffix_of(files[0]) == ".tsv" else {})
     options = {field.name for field in dataclasses.fields(default)} - _NOT_OPTIONS
-    return all(getattr(builder.config, name) == getattr(default, name) for name in options) and all(
+    has_defaults = all(getattr(builder.config, name) == getattr(default, name) for name in options)
+    return has_defaults and all(
         format_of(file) == builder.name and (builder.name != "text" or suffix_of(file) == ".txt")
         for file in files
     )
