@@ -44,7 +44,7 @@ class Source:
         if not step:
             return
         earlier = {start: weight for start, weight in parent.weight_from.items() if start < step}
-        # Any entry restarts the dealing of rows, so add none that the parent lacks in vain.
+        # An entry restarts the interleaving, so add one only if it is needed.
         if step in parent.weight_from or self.weight != parent.weight_at(step):
             earlier[step] = self.weight
         self.weight, self.weight_from = parent.weight, earlier | self.weight_from

@@ -64,13 +64,13 @@ class TextGenerator:
             return False
 
     def _markers(self, tokens: Sequence[int | None]) -> dict[int, str]:
-        """The text of a model's special tokens. With another tokenizer, they would be words."""
+        """The text of those tokens that are markers. To another tokenizer, they may be words."""
         known = (token for token in tokens if token in range(self.tokenizer.vocab_size))
         texts = {token: self.tokenizer.decode([token]) for token in known if token is not None}
         return {token: text for token, text in texts.items() if MARKER.fullmatch(text)}
 
     def stream(self, given: Given, kept: Context | None = None) -> Iterator[list[Completion]]:
-        """One prompt's samples, again and again as they grow."""
+        """Yield one prompt's samples each time that they have grown."""
         prompts = self._prompts([given])
         self._check_memory(prompts)
         return self.writer.stream(prompts, kept)

@@ -55,7 +55,7 @@ def is_messages(value: Any) -> bool:
 def conversation_of(
     record: dict[str, Any], fields: Iterable[str], where: str, clean: Callable[[str], str]
 ) -> Conversation:
-    """The messages of these fields in turn. Of a prompt and a completion, the second is learned.
+    """Join the messages of `fields`. The assistant's turns in the last field are learned.
 
     Every text goes through `clean`.
     """

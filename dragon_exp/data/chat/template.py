@@ -54,8 +54,8 @@ class ChatTemplate:
     ) -> str:
         return self._render(messages, tools, add_generation_prompt).replace(_GENERATED, "")
 
-    def _render(self, messages: Sequence[Message], tools: Any, prompts: bool) -> str:
-        given = {"tools": tools, "documents": None, "add_generation_prompt": prompts}
+    def _render(self, messages: Sequence[Message], tools: Any, add_prompt: bool) -> str:
+        given = {"tools": tools, "documents": None, "add_generation_prompt": add_prompt}
         parts, length = [], 0
         try:
             for part in self._template.generate(messages=messages, **given):
@@ -73,7 +73,7 @@ class ChatTemplate:
     def with_turns(
         self, messages: Sequence[Message], turns: Sequence[int], tools: Any = None
     ) -> tuple[str, list[Span]]:
-        """The text, and where these messages of the assistant's are, each with what ends it."""
+        """The text, and the span in it of each message in `turns`, including its end marker."""
         parts = self._render(messages, tools, False).split(_GENERATED)
         whole = "".join(parts)
         if len(parts) > 1 and len(turns) == sum(each["role"] == "assistant" for each in messages):

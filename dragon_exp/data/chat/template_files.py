@@ -17,9 +17,9 @@ _LISTED_TOKENS = ("additional_special_tokens", "extra_special_tokens")
 _MARKER = re.compile(r"<\|[\w-]+\|>")
 
 
-class Found(NamedTuple):
-    text: str  # it sets the tokens that it uses by name, such as eos_token, so it stands alone
-    special_tokens: list[str]  # those that it writes
+class FoundTemplate(NamedTuple):
+    text: str  # starts by setting the variables that it uses, such as eos_token
+    special_tokens: list[str]  # those that the template writes
 
 
 def own_template(tokenizer: str) -> str | None:
@@ -43,10 +43,10 @@ def _is_template_file(path: Path) -> bool:
     return path.is_file() and path.suffix != ".json"
 
 
-def named_template(name: str, tokenizer: str) -> Found:
+def named_template(name: str, tokenizer: str) -> FoundTemplate:
     """`name` is `plain`, a template, a file that holds one, or a tokenizer that has one."""
     if name == "plain":
-        return Found(PLAIN, [])
+        return FoundTemplate(PLAIN, [])
     path = None if is_jinja(name) else user_path(name, "data.chat_template")
     if path is None or _is_template_file(path):
         return _bare(name if path is None else _read(path), tokenizer)
@@ -61,10 +61,12 @@ def named_template(name: str, tokenizer: str) -> Found:
     listed = (each for key in _LISTED_TOKENS for each in settings.get(key) or ())
     declared = map(_content, [*added, *listed, *map(settings.get, _NAMED_TOKENS)])
     tokens = [*declared, *([] if added else _MARKER.findall(text))]
-    return Found(text, [*dict.fromkeys(token for token in tokens if token and token in text)])
+    return FoundTemplate(
+        text, [*dict.fromkeys(token for token in tokens if token and token in text)]
+    )
 
 
-def _bare(template: str, tokenizer: str) -> Found:
+def _bare(template: str, tokenizer: str) -> FoundTemplate:
     """A template without settings of its own takes the named tokens of the tokenizer's."""
     if not is_jinja(template):
         raise UsageError("The file of data.chat_template holds no Jinja. Name another, or plain.")
@@ -76,7 +78,7 @@ def _bare(template: str, tokenizer: str) -> Found:
             f"data.chat_template uses {unknown[0]}, and the tokenizer names none. Start the "
             f'template with {{% set {unknown[0]} = "TOKEN" %}}.'
         )
-    return Found(text, [*dict.fromkeys(_MARKER.findall(text))])
+    return FoundTemplate(text, [*dict.fromkeys(_MARKER.findall(text))])
 
 
 def _with_named_tokens(settings: dict[str, Any]) -> str:

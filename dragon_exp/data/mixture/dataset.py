@@ -53,7 +53,7 @@ class Mixture:
         self.fingerprint = self.fingerprint_of(self.sources)
 
     def fingerprint_of(self, names: Iterable[str]) -> str:
-        """That of a mixture of only these sources."""
+        """The fingerprint that a mixture of only these sources would have."""
         parts = [(name, self.sources[name].fingerprint) for name in sorted(names)]
         return short_hash(repr(parts))
 
@@ -124,7 +124,7 @@ def _concatenated(batches: list[dict[str, Tensor]]) -> dict[str, Tensor]:
 
 
 def _check_held_out(data: TextConfig) -> list[str]:
-    """Refuse a source that trains on another's validation file. Returns warnings of less."""
+    """Refuse a source that trains on another's validation file. Returns a warning if it might."""
     files, warnings = source_files(data), []
     for name, other in permutations(files, 2):
         trained, (read, held_out) = files[name][0], files[other]

@@ -18,7 +18,7 @@ Sizes = dict[str, dict[str, int]]  # each source's `train_tokens` and `val_token
 
 
 def interleaving(config: Config) -> Interleaving:
-    """It deals rows; under task=lm_stream, a row keeps its source for a whole stretch."""
+    """Each row's source. Under task=lm_stream, a row keeps its source for a whole stretch."""
     data, stretch = cast(TextConfig, config.data), _stretch(config)
     changes = weights_by_step(data.sources).items()
     return Interleaving({step // stretch * data.batch_size: weights for step, weights in changes})

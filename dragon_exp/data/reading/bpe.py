@@ -13,7 +13,7 @@ import tokenizers
 from filelock import FileLock
 from numpy.typing import NDArray
 
-from dragon_exp.data.chat.template_files import Found
+from dragon_exp.data.chat.template_files import FoundTemplate
 from dragon_exp.data.config import TextConfig, unescape
 from dragon_exp.data.reading.corpus import Corpus, caching, open_corpora
 from dragon_exp.data.reading.report import repeating, say
@@ -65,7 +65,7 @@ def train_bpe(texts: Iterable[str], vocab_size: int, special: Sequence[str] = ()
 
 
 def trained_bpe(
-    configs: Sequence[TextConfig], vocab_size: int, template: Found | None = None
+    configs: Sequence[TextConfig], vocab_size: int, template: FoundTemplate | None = None
 ) -> Tokenizer:
     """One BPE for the training parts of these corpora. A separator such as <|end|> is one token."""
     chat_template, markers = template or (None, [])

@@ -1,6 +1,11 @@
 """The tokenizer of `data=text` with its chat template. Both may come from a stored model."""
 
-from dragon_exp.data.chat.template_files import Found, has_changed, named_template, own_template
+from dragon_exp.data.chat.template_files import (
+    FoundTemplate,
+    has_changed,
+    named_template,
+    own_template,
+)
 from dragon_exp.data.config import TextConfig
 from dragon_exp.data.reading.bpe import trained_bpe
 from dragon_exp.data.reading.report import say
@@ -37,7 +42,7 @@ def stored_template(config: TextConfig, source: StoredModel | None) -> str | Non
     return None
 
 
-def _given_template(config: TextConfig, source: StoredModel | None) -> Found | None:
+def _given_template(config: TextConfig, source: StoredModel | None) -> FoundTemplate | None:
     if (name := config.chat_template) is None:
         return None
     if (stored := stored_template(config, source)) is None:
@@ -47,4 +52,4 @@ def _given_template(config: TextConfig, source: StoredModel | None) -> Found | N
             f"{name} has changed since the stored model was trained with it, and the stored "
             "template is used. To use the new one, copy it under another name."
         )
-    return Found(stored, [])
+    return FoundTemplate(stored, [])

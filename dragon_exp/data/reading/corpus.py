@@ -252,7 +252,7 @@ def _build(
                 data = tokens.astype(dtype).tobytes()
                 out.write(data)
                 digest.update(data)
-                if learned is not None and not masked:  # the first prompt; nothing before is masked
+                if learned is not None and not masked:  # every earlier token is learned
                     masked = True
                     for start in range(0, written, _BATCH):
                         mask.write(b"\1" * min(_BATCH, written - start))

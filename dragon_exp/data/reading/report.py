@@ -36,12 +36,13 @@ class Report:
 
 
 def say(message: str, level: int = logging.WARNING) -> None:
+    """Log a message about the data. Inside `repeating`, it goes only to the log file."""
     log.log(logging.DEBUG if _is_repeat.get() else level, message)
 
 
 @contextmanager
 def repeating() -> Iterator[None]:
-    """For data that one command opens twice. What `say` says goes only to the log file."""
+    """For data that one command opens twice, so that its messages are shown once."""
     token = _is_repeat.set(True)
     try:
         yield

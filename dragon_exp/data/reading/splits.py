@@ -38,9 +38,9 @@ def corpus_files(config: TextConfig) -> tuple[list[Path], list[Path] | None]:
         return split_files(config)
     held_out = validation_files(config)
     if config.url is not None:
-        return without([download(config)], held_out, config), held_out
+        return _without_held_out([download(config)], held_out, config), held_out
     library = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
-    return without(library, held_out, config), held_out
+    return _without_held_out(library, held_out, config), held_out
 
 
 def split_files(config: FilesConfig) -> tuple[list[Path], list[Path] | None]:
@@ -59,9 +59,9 @@ def split_files(config: FilesConfig) -> tuple[list[Path], list[Path] | None]:
     if held_out is None and not config.is_given("val_fraction"):
         held_out = _validation_split(splits)
         if held_out:
-            say(f"Validating on {listed(held_out)}, by name.", logging.INFO)
+            say(f"Validating on {_first_and_count(held_out)}, by name.", logging.INFO)
     _say_left_out({*files} - {*splits["train"], *(held_out or [])})
-    return without(splits["train"], held_out, config), held_out
+    return _without_held_out(splits["train"], held_out, config), held_out
 
 
 def dataset_files(split: str, config: TextConfig, files: list[File]) -> list[File]:
@@ -76,13 +76,13 @@ def dataset_files(split: str, config: TextConfig, files: list[File]) -> list[Fil
         kept = training
     if not kept:
         raise UsageError(f"data.dataset={folder} has no data of its own. Give another folder.")
-    return [*without(kept, validation_files(config), config)]
+    return [*_without_held_out(kept, validation_files(config), config)]
 
 
 def _say_left_out(files: set[Path]) -> None:
     if files:
         say(
-            f"Not named as the training split, so left out: {listed(sorted(files))}. "
+            f"Not named as the training split, so left out: {_first_and_count(sorted(files))}. "
             "data.splits_by_name=false trains on every file."
         )
 
@@ -105,7 +105,9 @@ def data_files(pattern: str, key: str, config: FilesConfig) -> list[Path]:
     return kept if has_tokens and config.reader_version != 1 else files
 
 
-def without(files: list[Path], held_out: Sequence[Path] | None, config: FilesConfig) -> list[Path]:
+def _without_held_out(
+    files: list[Path], held_out: Sequence[Path] | None, config: FilesConfig
+) -> list[Path]:
     """The files that are neither held out nor a copy of a file that is."""
     if not held_out or config.reader_version == 1:
         return files
@@ -118,17 +120,17 @@ def without(files: list[Path], held_out: Sequence[Path] | None, config: FilesCon
     ]
     if not kept:
         raise UsageError(
-            f"Every file to train on is also held out, or is a copy of one that is: "
-            f"{listed(files)}. Set data.val_path to other files, or give only data.path, which "
-            "holds out data.val_fraction of itself."
+            "Every file to train on is also held out, or is a copy of one that is: "
+            f"{_first_and_count(files)}. Set data.val_path to other files, or give only "
+            "data.path, which holds out data.val_fraction of itself."
         )
     resolved = {file.resolve() for file in held_out}
     if copies := [file for file in sorted({*files} - {*kept}) if file.resolve() not in resolved]:
-        say(f"The same as a validation file, so left out: {listed(copies)}.")
+        say(f"The same as a validation file, so left out: {_first_and_count(copies)}.")
     return kept
 
 
-def listed(files: Sequence[Path]) -> str:
+def _first_and_count(files: Sequence[Path]) -> str:
     return str(files[0]) + (f" and {len(files) - 1:,} more" if len(files) > 1 else "")
 
 

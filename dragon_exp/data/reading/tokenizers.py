@@ -43,7 +43,7 @@ class Tokenizer(ABC):
     definition: str | None  # what `restore_tokenizer` takes
     chat_template: str | None = None  # as Jinja
     added: int = 0  # the tokens that `with_template` has added to the vocabulary
-    is_just_trained = False  # then training it has also tokenized its corpus
+    is_just_trained = False  # if so, training it has filled the token cache in this command
 
     def with_template(self, template: str | None, special: Sequence[str] = ()) -> "Tokenizer":
         """A tokenizer that has this chat template, and the special tokens that it writes."""

@@ -45,7 +45,7 @@ def check_exportable(stored: StoredModel, kind: str, flag: str) -> None:
 
 
 def _export_folder(stored: StoredModel, out: Path, overwrite: bool, trust_code: bool) -> int:
-    """Returns the bytes written. Of an earlier export, it keeps the files that others added."""
+    """Returns the bytes written. Files that the user added to an earlier export are kept."""
     if out.exists() and not out.is_dir():
         raise UsageError(f"{out} is a file, and --format hf writes a folder. Name a new one.")
     if out.exists() and any(not each.name.startswith(".") for each in out.iterdir()):

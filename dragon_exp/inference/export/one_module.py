@@ -20,7 +20,7 @@ from typing import NamedTuple
 from dragon_exp.errors import UsageError
 
 _ENTRY = "<entry>"  # stands for the module of the code that is given as text
-_UNNAMED = ""  # what a statement binds that only acts, such as a call
+_UNNAMED = ""  # the key in `bindings` of statements that bind no name, such as a call
 _SKIPPED = (b"if __name__ ==", b"if TYPE_CHECKING")
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)

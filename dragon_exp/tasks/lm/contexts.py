@@ -43,7 +43,7 @@ class Context:
         self.known: Tensor | None = None  # the tokens that it has read, if the caller records them
 
     def move_to(self, tokens: Tensor) -> None:
-        """Be as after reading tokens [B, T]. If they continue `known`, only the rest is read."""
+        """Read tokens [B, T] from the start. If they continue `known`, only the rest is read."""
         known, self.known = self.known, None
         if known is not None and known.equal(tokens[:, : known.shape[1]]):
             tokens = tokens[:, known.shape[1] :]

@@ -64,7 +64,7 @@ def _with_whole_weights(strategy: Strategy, hook: Callable[[Any], None]) -> None
 
 
 def _with_own_names(checkpoint: dict[str, Any], hook: Callable[[], None]) -> None:
-    """The module knows its weights by its own names."""
+    """Run a checkpoint hook with the weights named as in the user's module."""
     weights = checkpoint["state_dict"]
     checkpoint["state_dict"] = {name.removeprefix(STATE_PREFIX): x for name, x in weights.items()}
     own = {name.removeprefix(STATE_PREFIX) for name in weights if name.startswith(STATE_PREFIX)}

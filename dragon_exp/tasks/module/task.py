@@ -42,7 +42,7 @@ class ModuleTask:
                 )
 
     def start_batch(self, batch_idx: int, rows: int) -> None:
-        """Say what the next passes are of. A dummy validation row has no `rows`."""
+        """Set the index and size of the next passes' batch. A dummy validation row has 0 `rows`."""
         self.batch_idx, self.rows = batch_idx, rows
 
     def loss(self, model: Any, batch: Any) -> Loss:
