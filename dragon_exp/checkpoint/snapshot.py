@@ -20,14 +20,6 @@ from dragon_exp.runs.checkpoints import Checkpoint
 _NUMBERS = {"int": int, "float": float, "bool": bool}
 
 
-def held_weights(strategy: Strategy) -> dict[str, Tensor]:
-    """This rank's part of each entry of the model's state dict, if it has one."""
-    tied = {name: strategy.parameters.get(owner) for name, owner in strategy.aliases.items()}
-    buffers = dict(strategy.objective.model.named_buffers(remove_duplicate=False))
-    held: dict[str, Any] = {**buffers, **strategy.parameters, **tied}
-    return {name: held[name] for name in strategy.shapes if held.get(name) is not None}
-
-
 def _named_state(
     strategy: Strategy, averaged: Mapping[str, Tensor] | None
 ) -> Iterator[tuple[str, str, Tensor]]:
@@ -36,10 +28,10 @@ def _named_state(
     for name, tensor in strategy.whole_weights():
         if name in frozen:
             yield f"frozen/{name}", name, tensor
-        elif strategy.aliases.get(name) not in frozen:
+        elif strategy.first_name(name) not in frozen:
             yield f"{'model' if averaged is None else 'training'}/{name}", name, tensor
     for name, tensor in (averaged or {}).items():
-        owner = strategy.aliases.get(name, name)
+        owner = strategy.first_name(name)
         whole = strategy.whole(owner, tensor.detach()) if owner in strategy.parameters else tensor
         if owner not in frozen or not whole.equal(strategy.whole_weight(owner).to(whole)):
             yield f"model/{name}", name, whole
@@ -62,7 +54,7 @@ def take_snapshot(
 ) -> tuple[dict[str, Tensor], bool]:
     """Copies on the CPU of what this rank is to write, and whether the weights are finite.
 
-    `averaged` has the form of `held_weights`, and becomes the model that the checkpoint offers.
+    `averaged` is like `Strategy.held_weights`. It is saved as the checkpoint's model.
     """
     ranks, mine, finite = strategy.ranks, dict[str, Tensor](), True
     # A pipeline's ranks hold different tensors already; elsewhere each takes a slice of every one.

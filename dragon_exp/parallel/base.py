@@ -232,14 +232,22 @@ class Strategy(ParallelStrategy):
         """The rank that contributes this tensor to a checkpoint."""
         return 0
 
+    def first_name(self, name: str) -> str:
+        """The name under which `parameters` has a weight. Only a tied weight has others."""
+        return self.aliases.get(name, name)
+
+    def held_weights(self) -> dict[str, Tensor]:
+        """This rank's part of each entry of the model's state dict, if it has one."""
+        held = dict(self.objective.model.named_buffers(remove_duplicate=False)) | self.parameters
+        return {
+            name: held[first] for name in self.shapes if (first := self.first_name(name)) in held
+        }
+
     def whole_weights(self) -> Iterator[tuple[str, Tensor]]:
-        """The entries of the model's state dict that this rank has a part of, one at a time."""
-        buffers = dict(self.objective.model.named_buffers(remove_duplicate=False))
-        for name in self.shapes:
-            if self.aliases.get(name, name) in self.parameters:
-                yield name, self.whole_weight(self.aliases.get(name, name))
-            elif name in buffers:
-                yield name, buffers[name]
+        """The `held_weights`, gathered one at a time."""
+        for name, tensor in self.held_weights().items():
+            first = self.first_name(name)
+            yield name, self.whole_weight(first) if first in self.parameters else tensor
 
     def held_bytes(self) -> int:
         """Parameters and optimizer state on this rank, each storage counted once."""

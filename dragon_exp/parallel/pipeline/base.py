@@ -86,7 +86,7 @@ class PipelineStrategy(Strategy):
         users: dict[str, set[int]] = {}
         for index, span in enumerate(self.spans):
             for name in (name for stage in span for name in stages[stage].parameters):
-                users.setdefault(self.aliases.get(name, name), set()).add(index % layout.stages)
+                users.setdefault(self.first_name(name), set()).add(index % layout.stages)
         self._holders = {name: tuple(sorted(holders)) for name, holders in users.items()}
         held = {}
         for name, parameter in model.named_parameters():
@@ -175,4 +175,4 @@ class PipelineStrategy(Strategy):
         return len(self._holders[name]) * self.layout.data
 
     def writer(self, name: str) -> int:
-        return self._holders.get(self.aliases.get(name, name), (0,))[0]
+        return self._holders.get(self.first_name(name), (0,))[0]

@@ -10,7 +10,6 @@ from lightning.pytorch.callbacks import WeightAveraging
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from dragon_exp.checkpoint.snapshot import held_weights
 from dragon_exp.lightning_internals import average_of
 from dragon_exp.optim.optimizers import local
 from dragon_exp.runs.console import log
@@ -25,7 +24,7 @@ class Shards(LightningModule):
     def __init__(self, module: Experiment) -> None:
         super().__init__()
         self.names: dict[str, str] = {}  # by the name in the model, the name here
-        for name, tensor in held_weights(module.strategy).items():
+        for name, tensor in module.strategy.held_weights().items():
             if name in module.strategy.aliases:
                 continue
             self.names[name], part = f"weight{len(self.names)}", local(tensor.detach())
@@ -93,8 +92,8 @@ class ShardedAveraging(WeightAveraging):
     def _parts(self, module: Experiment) -> Iterator[tuple[str, Tensor]]:
         """This rank's part of each averaged weight, by its names in the model."""
         shards = cast(Shards, average_of(self).module)
-        for name in held_weights(module.strategy):
-            yield name, getattr(shards, shards.names[module.strategy.aliases.get(name, name)])
+        for name in module.strategy.held_weights():
+            yield name, getattr(shards, shards.names[module.strategy.first_name(name)])
 
 
 def _sharded_like(weight: Tensor, part: Tensor) -> Tensor:

@@ -4,7 +4,6 @@ from typing import Any
 
 from torch import Tensor
 
-from dragon_exp.checkpoint.snapshot import held_weights
 from dragon_exp.checkpoint.tensors import Reader
 from dragon_exp.errors import RunError
 from dragon_exp.step.capture import has_hook
@@ -15,7 +14,7 @@ def call_save_hooks(
     module: Experiment, states: dict[str, Any]
 ) -> tuple[dict[str, Any], dict[str, Tensor] | None]:
     """Returns the dict without the weights, and the weights if a hook has replaced any."""
-    trainer, held = module.trainer, held_weights(module.strategy)
+    trainer, held = module.trainer, module.strategy.held_weights()
     weights = {STATE_PREFIX + name: tensor.detach() for name, tensor in held.items()}
     checkpoint: dict[str, Any] = {
         "epoch": trainer.current_epoch,
@@ -44,8 +43,8 @@ def call_load_hooks(module: Experiment, stored: dict[str, Any], reader: Reader) 
     if not callbacks:
         return
     weights = stored.setdefault("state_dict", {})
-    for name in held_weights(strategy):
-        whole, owner = reader.read("model", name), strategy.aliases.get(name, name)
+    for name in strategy.held_weights():
+        whole, owner = reader.read("model", name), strategy.first_name(name)
         is_parameter = owner in strategy.parameters
         weights[STATE_PREFIX + name] = strategy.part(owner, whole) if is_parameter else whole
     for callback in callbacks:
