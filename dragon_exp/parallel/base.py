@@ -51,12 +51,13 @@ class Strategy(ParallelStrategy):
     @classmethod
     def check_support(cls, config: Config, layout: Layout, model: nn.Module, task: Task) -> None:
         """Refuse a model or a task that does not offer what this layout needs."""
-        if config.memory.recompute_every and not isinstance(model, Staged | Layered):
+        if not config.memory.recompute_every:
+            return
+        if not isinstance(model, Staged | Layered):
             raise UsageError(
                 "memory.recompute_every needs a model that offers stages(). Set it to 0."
             )
-        if config.memory.recompute_every:
-            require_intact(model, Staged, "memory.recompute_every")
+        require_intact(model, Staged, "memory.recompute_every")
 
     def prepare(self, objective: Objective, groups: Groups, values: Values | None = None) -> None:
         """Distribute the model and build its optimizer. `values` fills a model on meta.

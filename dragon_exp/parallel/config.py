@@ -28,7 +28,7 @@ class SingleConfig(ParallelConfig):
         if self.devices not in ("auto", 1) or self.num_nodes > 1:
             raise UsageError("parallel=single is one process. For more, use parallel=ddp or fsdp.")
         for key in ("backend", "timeout_minutes"):
-            if getattr(self, key) != getattr(SingleConfig(), key):
+            if self.is_set(key):
                 raise UsageError(f"parallel.{key} has no effect on one process. Use parallel=ddp.")
 
 
@@ -282,7 +282,7 @@ class HybridConfig(TensorConfig, FsdpConfig, DdpConfig):
         super().check(config)
         unused = DdpConfig() if self.data_parallel == "fsdp" else FsdpConfig()
         for key in keys_of(unused).keys() - keys_of(ParallelConfig).keys():
-            if getattr(self, key) != getattr(unused, key):
+            if self.is_set(key):
                 raise UsageError(f"parallel.{key} needs parallel.data_parallel={unused.name}.")
 
 
