@@ -2,6 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from lightning.pytorch.loggers import Logger
 from dragon_exp.config.schema import Config
 from dragon_exp.runs.folder import RunFolder
 from dragon_exp.runs.media import Media
-from dragon_exp.runs.rows import Row
+from dragon_exp.runs.rows import Row, read_rows
 from dragon_exp.training.callbacks.base import Order, StepCallback
 from dragon_exp.training.callbacks.metrics_file import plain_row
 
@@ -51,6 +52,16 @@ class RunLogger(ABC):
 
 def build_logger(config: Config, folder: RunFolder) -> RunLogger | None:
     return config.logger.load()(config, folder) if config.logger.implementation else None
+
+
+def steps_after(logged: int, folder: RunFolder) -> list[tuple[int, Row, list[Row]]]:
+    """Each step after `logged` that the run's folder records, with its row and its samples."""
+    rows = {row["step"]: row for row in read_rows(folder.metrics_file)}
+    samples = defaultdict(list)
+    for sample in read_rows(folder.samples_file):
+        samples[sample["step"]].append(sample)
+    steps = sorted(step for step in {*rows, *samples} if step > logged)
+    return [(step, rows.get(step, {}), samples[step]) for step in steps]
 
 
 class LogSteps(StepCallback):

@@ -16,8 +16,8 @@ from dragon_exp.errors import UsageError
 from dragon_exp.runs.files import read_json
 from dragon_exp.runs.folder import RunFolder
 from dragon_exp.runs.media import Histogram, Media, Picture, Table, Video
-from dragon_exp.runs.rows import Row, read_rows
-from dragon_exp.training.loggers.base import RunLogger
+from dragon_exp.runs.rows import Row
+from dragon_exp.training.loggers.base import RunLogger, steps_after
 
 
 class TensorBoardRunLogger(TensorBoardLogger, RunLogger):
@@ -49,13 +49,9 @@ class TensorBoardRunLogger(TensorBoardLogger, RunLogger):
             if progress["step"] > start or not progress["saved"]:
                 self._hide_from(start + 1)
         self._progress_file.unlink(missing_ok=True)  # in someone else's run it may be a link
-        missed: list[tuple[int, Row, list[Row]]]
-        missed = [(row["step"], row, []) for row in read_rows(self.folder.metrics_file)]
-        missed += [(each["step"], {}, [each]) for each in read_rows(self.folder.samples_file)]
-        for step, row, samples in sorted(missed, key=lambda entry: entry[0]):
-            if step > self._logged:
-                self._write(step, row, samples)
-        self._logged = max([self._logged, *(entry[0] for entry in missed)])
+        for step, row, samples in steps_after(self._logged, self.folder):
+            self._write(step, row, samples)
+            self._logged = step
         self._write_progress(saved=False)
 
     def _hide_from(self, step: int) -> None:

@@ -2,7 +2,6 @@
 
 import html
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, cast
@@ -14,8 +13,8 @@ from dragon_exp.config.schema import Config
 from dragon_exp.runs.console import log
 from dragon_exp.runs.folder import RunFolder
 from dragon_exp.runs.media import Histogram, Media, Picture, Table, Video
-from dragon_exp.runs.rows import Row, read_rows
-from dragon_exp.training.loggers.base import RunLogger
+from dragon_exp.runs.rows import Row
+from dragon_exp.training.loggers.base import RunLogger, steps_after
 from dragon_exp.training.loggers.wandb_folder import sync_command
 
 if TYPE_CHECKING:
@@ -84,13 +83,9 @@ class WandbLogger(Logger, RunLogger):
         start = self.folder.summary().get("step", 0)
         self.current_step = lambda: start
         self._repeated = self.logged if self.logged > start else -1
-        rows = {row["step"]: row for row in read_rows(self.folder.metrics_file)}
-        samples = defaultdict(list)
-        for sample in read_rows(self.folder.samples_file):
-            samples[sample["step"]].append(sample)
-        missed = sorted(step for step in {*rows, *samples} if step > self.logged)
-        for step in missed:
-            self.log_step(step, rows.get(step, {}), samples[step])
+        missed = steps_after(self.logged, self.folder)
+        for step, row, samples in missed:
+            self.log_step(step, row, samples)
         return len(missed)
 
     def log_step(
