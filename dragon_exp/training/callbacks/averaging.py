@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 from dragon_exp.lightning_internals import average_of
 from dragon_exp.optim.optimizers import local
 from dragon_exp.runs.console import log
+from dragon_exp.training.callback_host import callbacks_of
 from dragon_exp.training.callbacks.base import StepCallback
 from dragon_exp.training.callbacks.config import SwaConfig
 from dragon_exp.training.module import STATE_PREFIX, Experiment
@@ -117,8 +118,7 @@ def use_shards(callback: WeightAveraging) -> None:
 @contextmanager
 def averaged_weights(module: Experiment) -> Iterator[None]:
     """Give the model its averaged weights meanwhile, if the run has any."""
-    callbacks = module.trainer.callbacks  # type: ignore[attr-defined]
-    averages = [each for each in callbacks if isinstance(each, ShardedAveraging)]
+    averages = [each for each in callbacks_of(module.trainer) if isinstance(each, ShardedAveraging)]
     for average in averages:
         average.swap(module)
     try:

@@ -7,6 +7,7 @@ from torch import Tensor
 from dragon_exp.checkpoint.tensors import Reader
 from dragon_exp.errors import RunError
 from dragon_exp.step.capture import has_hook
+from dragon_exp.training.callback_host import callbacks_of
 from dragon_exp.training.module import STATE_PREFIX, Experiment
 
 
@@ -22,7 +23,7 @@ def call_save_hooks(
         "state_dict": dict(weights),
         "callbacks": states,
     }
-    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+    for callback in callbacks_of(trainer):
         callback.on_save_checkpoint(trainer, module, checkpoint)
     rest = dict(checkpoint.get("state_dict", {}))
     checkpoint["state_dict"] = rest
@@ -39,7 +40,7 @@ def call_save_hooks(
 def call_load_hooks(module: Experiment, stored: dict[str, Any], reader: Reader) -> None:
     """`stored` is the dict that `call_save_hooks` returned."""
     trainer, strategy = module.trainer, module.strategy
-    callbacks = [each for each in trainer.callbacks if has_hook(each, "on_load_checkpoint")]  # type: ignore[attr-defined]
+    callbacks = [each for each in callbacks_of(trainer) if has_hook(each, "on_load_checkpoint")]
     if not callbacks:
         return
     weights = stored.setdefault("state_dict", {})

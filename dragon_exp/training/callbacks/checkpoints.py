@@ -25,6 +25,7 @@ from dragon_exp.errors import RunError
 from dragon_exp.runs import checkpoints
 from dragon_exp.runs.console import log
 from dragon_exp.runs.files import sync, system_reason
+from dragon_exp.training.callback_host import callbacks_of
 from dragon_exp.training.callbacks.base import Order, StepCallback
 from dragon_exp.training.callbacks.checkpoint_hooks import call_load_hooks, call_save_hooks
 from dragon_exp.training.callbacks.loop_control import LoopControl
@@ -54,7 +55,7 @@ class Checkpoints(StepCallback):
 
     def before_validation(self) -> None:
         """Keep the state to save if the validation is cut short, since it then runs again."""
-        callbacks = self.module.trainer.callbacks  # type: ignore[attr-defined]
+        callbacks = callbacks_of(self.module.trainer)
         own = [each for each in callbacks if not isinstance(each, StepCallback)]
         states = copy.deepcopy({each.state_key: each.state_dict() for each in own})
         self._unvalidated = states, self.module.rates.changes(self.strategy.optimizer)
@@ -127,8 +128,9 @@ class Checkpoints(StepCallback):
         """All that is not a weight or the optimizer's, and any weights that replace the model's."""
         module, strategy = self.module, self.strategy
         earlier, changes = self._unvalidated or ({}, module.rates.changes(strategy.optimizer))
-        callbacks = module.trainer.callbacks  # type: ignore[attr-defined]
-        states = {each.state_key: each.state_dict() for each in callbacks} | earlier
+        states = {
+            each.state_key: each.state_dict() for each in callbacks_of(module.trainer)
+        } | earlier
         entries, averaged = call_save_hooks(module, states)
         changes = {k: v for part in strategy.ranks.all_gather(changes) for k, v in part.items()}
         state = {
@@ -158,7 +160,7 @@ class Checkpoints(StepCallback):
         module.rates.move_to(checkpoint.step, strategy.optimizer)
         entries = state.get("entries", {"global_step": checkpoint.step})
         call_load_hooks(module, entries | {"callbacks": state["callbacks"]}, reader)
-        for callback in module.trainer.callbacks:  # type: ignore[attr-defined]
+        for callback in callbacks_of(module.trainer):
             if stored := state["callbacks"].get(callback.state_key):
                 callback.load_state_dict(stored)
 
