@@ -89,17 +89,29 @@ class Objective(nn.Module):
             cast(Keyed, self.model).row_keys = keys
 
     def _sums(self, loss: Loss) -> Sums:
-        if not isinstance(loss, tuple) or len(loss) not in (2, 3) or loss[0].ndim:
-            raise TypeError("A task's loss must return (loss_sum, count), where both are scalars.")
+        if not _is_loss(loss):
+            raise TypeError(
+                "A task's loss must return (loss_sum, count): a scalar tensor and a scalar."
+            )
         metrics = {}
         for name, value in loss[2].items() if len(loss) == 3 else ():
             if isinstance(value, tuple):
                 metrics[name], metrics[name + OWN_COUNT] = map(self._scalar, value)
             else:
                 metrics[name] = self._scalar(value)
+        for name, value in metrics.items():
+            if value.numel() != 1:
+                raise TypeError(f"A task's metric {name} must be one number. Return its sum.")
         return Sums(loss[0], self._scalar(loss[1]), metrics)
 
     def _scalar(self, value: Number) -> Tensor:
         if isinstance(value, Tensor):
             return value.detach()
         return torch.full((), float(value), device=self.device)
+
+
+def _is_loss(loss: object) -> bool:
+    match loss:
+        case tuple([Tensor(ndim=0), count] | [Tensor(ndim=0), count, _]):
+            return getattr(count, "ndim", 0) == 0
+    return False
