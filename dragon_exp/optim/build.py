@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from dragon_exp.config.custom import CustomOptimizer
 from dragon_exp.config.instantiate import instantiate
 from dragon_exp.config.schema import Config, GroupConfig, OptimizerConfig
-from dragon_exp.errors import UsageError
+from dragon_exp.errors import UsageError, suggest
 from dragon_exp.models.contracts import Hidden
 from dragon_exp.optim import schedules
 from dragon_exp.optim.config import MuonConfig
@@ -28,6 +28,11 @@ def muon_matrices(config: OptimizerConfig, model: nn.Module) -> list[str]:
         names = select(config.match, list(parameters), "optimizer.match")
     elif isinstance(model, Hidden):
         names = list(model.hidden_matrices())
+        for name in (name for name in names if name not in parameters):
+            raise UsageError(
+                f"The model's hidden_matrices gives {name}, which is not a parameter."
+                f"{suggest(name, parameters)}"
+            )
     else:
         raise UsageError(
             "Muon needs to know your model's hidden matrices. Set optimizer.match, or give the "
@@ -35,7 +40,8 @@ def muon_matrices(config: OptimizerConfig, model: nn.Module) -> list[str]:
         )
     matrices = [name for name in names if parameters[name].ndim >= 2]
     if not matrices:
-        raise UsageError(f"Muon takes matrices, and {names[0]} is none. Change optimizer.match.")
+        source = "The model's hidden_matrices" if config.match is None else "optimizer.match"
+        raise UsageError(f"{source} names no matrix for Muon. Set optimizer.match to some.")
     return matrices
 
 

@@ -1,6 +1,9 @@
 import pytest
 import torch
 
+from dragon_exp import UsageError
+from dragon_exp.optim.build import muon_matrices
+from dragon_exp.optim.config import MuonConfig
 from dragon_exp.optim.optimizers import SGD, AdamW, Muon
 
 
@@ -53,3 +56,18 @@ def test_muon_applies_its_polynomial_to_the_singular_values(per_head):
             s = 3.4445 * s - 4.775 * s**3 + 2.0315 * s**5
         expected += (-0.2 * matrix.shape[1] ** 0.5 * (u * s) @ v).float().split(10, dim=1)
     torch.testing.assert_close(weight.detach(), torch.stack(expected), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("hidden", "match", "message"),
+    [
+        ([], None, "hidden_matrices names no matrix"),
+        (["weight"], "bias", "optimizer.match names no matrix"),
+        (["wieght"], None, "wieght, which is not a parameter. Did you mean weight"),
+    ],
+)
+def test_muon_refuses_names_that_give_it_no_matrix(hidden, match, message):
+    model = torch.nn.Linear(2, 2)
+    model.hidden_matrices = lambda: hidden
+    with pytest.raises(UsageError, match=message):
+        muon_matrices(MuonConfig(match=match), model)
