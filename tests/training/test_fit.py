@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import dragon_exp
-from dragon_exp import RunError
+from dragon_exp import RunError, UsageError
 from dragon_exp.data.build import build_dataset
 from dragon_exp.kernels.dropout import row_keys
 from dragon_exp.launch.check_config import check_config
@@ -99,6 +99,13 @@ def test_early_stopping_finishes_the_run_and_survives_a_resume(lab):
     lab.train(*stopping, "trainer.stop_at=4")
     assert_identical(lab.train(*stopping), whole)
     assert lab.train(*stopping, "trainer.max_steps=20").summary["step"] == 6
+
+
+def test_two_early_stoppings_need_different_metrics(lab):
+    both = ["callbacks=early_stopping", "+callbacks.slow.name=early_stopping"]
+    with pytest.raises(UsageError, match="both monitor val/loss"):
+        lab.train(*both)
+    assert lab.train(*both, "+callbacks.slow.monitor=val/bits_per_byte").summary["step"] == 12
 
 
 def test_early_stopping_can_watch_for_a_rise(lab):

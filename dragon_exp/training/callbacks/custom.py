@@ -12,6 +12,7 @@ from dragon_exp.config.schema import Config
 from dragon_exp.errors import UsageError
 from dragon_exp.step.capture import has_hook
 from dragon_exp.training.callbacks.averaging import use_shards
+from dragon_exp.training.callbacks.config import EarlyStoppingConfig
 
 HOOKS = [name for name in vars(Callback) if name.startswith("on_") or name in ("setup", "teardown")]
 # As in any `Trainer.fit`, these are never called.
@@ -130,6 +131,10 @@ def _check_together(built: dict[str, Callback], config: Config) -> None:
     averages = [node.key_in(config) for node in config.callbacks.values() if node.averages]
     _keep_one(averages + keys(callbacks.WeightAveraging), "average the weights")
     _keep_one(keys(callbacks.ProgressBar), "are progress bars")
+    stoppers = [node for node in config.callbacks.values() if isinstance(node, EarlyStoppingConfig)]
+    for monitor in (node.monitor for node in stoppers):  # their state is saved under its name
+        alike = [node.key_in(config) for node in stoppers if node.monitor == monitor]
+        _keep_one(alike, f"monitor {monitor}")
     saved = {key: each.state_key for key, each in built.items() if has_hook(each, "state_dict")}
     for state_key, count in Counter(saved.values()).items():
         if count > 1:
