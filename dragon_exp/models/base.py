@@ -57,7 +57,7 @@ class StagedModel(nn.Module):
         self.draws = False  # whether it may draw from torch's generator, as `nn.Dropout` does
         self.withdrawn: dict[type, str] = {}  # protocols that other code has broken, and how
         self._needs_logits: str | None = None  # why its head cannot be fused with a loss
-        self._sums: dict[str, Tensor | None] | None = None
+        self._checksums: dict[str, Tensor | None] | None = None
 
     def stages(self) -> Sequence[Stage]:
         raise NotImplementedError
@@ -76,16 +76,19 @@ class StagedModel(nn.Module):
             if getattr(type(self), name, None) is not getattr(stock, name, None):
                 self._needs_logits = f"{type(self).__name__} has its own {name}"
         may_change = type(self).__init__ is not stock.__init__
-        # On the meta device these sums tell `start_model` to build the model with real values.
-        self._sums = {name: self._sum_of(name) if may_change else None for name in drawn}
+        # On meta a checksum has no value, so `start_model` then builds the model on the CPU.
+        self._checksums = {name: self._checksum(name) if may_change else None for name in drawn}
 
     def is_drawn(self, name: str) -> bool:
-        if self._sums is None or name not in self._sums:
-            return self._sums is None
-        before = self._sums[name]
-        return before is None or (not before.is_meta and torch.equal(before, self._sum_of(name)))
+        """Whether a run draws this parameter from its seed: see `mark_stock`."""
+        if self._checksums is None:
+            return True
+        if name not in self._checksums:
+            return False
+        before = self._checksums[name]
+        return before is None or (not before.is_meta and torch.equal(before, self._checksum(name)))
 
-    def _sum_of(self, name: str) -> Tensor:
+    def _checksum(self, name: str) -> Tensor:
         return self.get_parameter(name).detach().sum()
 
     def initial_value(self, name: str, generator: torch.Generator) -> Tensor:

@@ -49,7 +49,10 @@ def weight_decay(optimizer: OptimizerConfig, total_steps: int, step: int) -> flo
 
 
 def _progress(s: int, start: float, end: float) -> float:
-    return 1.0 if s >= end else max(0.0, s - start) / (end - start) if end > start else 0.0
+    """How far `s` has come from `start` to `end`, from 0 to 1."""
+    if s >= end:
+        return 1.0
+    return (s - start) / (end - start) if s > start else 0.0
 
 
 def _between(start: float, end: float, progress: float) -> float:

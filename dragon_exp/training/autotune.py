@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
@@ -53,7 +54,7 @@ HEADROOM = 0.95  # of a GPU's budget, since a run may fragment memory more than 
 
 
 class Probe(NamedTuple):
-    """One size's figures on the fullest rank: None if a rank ran out of memory, or might have."""
+    """One size's memory on the fullest rank. It is None if the size ran out or was not tried."""
 
     micro_batch_size: int
     fits: bool
@@ -63,12 +64,14 @@ class Probe(NamedTuple):
 
 def largest_fitting(sizes: Sequence[int], fits: Callable[[int], bool]) -> int | None:
     """Double from the smallest of the ascending `sizes` until one does not fit, then bisect."""
-    good, bad = -1, len(sizes)
+    good, bad = -1, len(sizes)  # the last index known to fit, and the first known not to
     while bad - good > 1:
-        if good < 0 or bad < len(sizes):
-            index = 0 if good < 0 else (good + bad) // 2
+        if good < 0:
+            index = 0
+        elif bad == len(sizes):
+            index = max(good + 1, bisect_right(sizes, 2 * sizes[good]) - 1)
         else:
-            index = max(good + 1, sum(size <= 2 * sizes[good] for size in sizes) - 1)
+            index = (good + bad) // 2
         good, bad = (index, bad) if fits(sizes[index]) else (good, index)
     return sizes[good] if good >= 0 else None
 
@@ -178,7 +181,7 @@ class _Prober:
         self.config, self.layout, self.ranks, self.captures = config, layout, ranks, captures
         self.meter, self.probes = MemoryMeter(ranks.device), list[Probe]()
         self.is_local = not config.parallel.shards_weights  # no pass waits for another rank
-        self.usable_mb = -self._all_max(-_usable_mb(layout, ranks.device))
+        self.usable_mb = min(ranks.all_gather(_usable_mb(layout, ranks.device)))
         budget = self.config.memory.budget_mb or math.inf
         budget *= 1 if ranks.device.type == "cpu" else HEADROOM
         self.is_budgeted = budget <= self.usable_mb or not is_autotuned(self.config)
@@ -220,7 +223,7 @@ class _Prober:
         if self._all_max(failed):
             return Probe(size, False)
         peak, reserved = self._all_max(meter.peak), self._all_max(meter.reserved)
-        self._held = -self._all_max(-meter.held)
+        self._held = min(self.ranks.all_gather(meter.held))
         return Probe(size, reserved <= self.limit, peak, reserved)
 
     def _out_of_memory(self) -> RunError:
@@ -230,7 +233,7 @@ class _Prober:
         return RunError(f"Rank {self.ranks.rank} ran out of memory. {tip}")
 
     def _might_crash(self, size: int) -> bool:
-        """Whether this size may exceed the device's memory where that error cannot be caught."""
+        """Whether this size may run out of memory in a way that cannot be caught."""
         fitting = [probe for probe in self.probes if probe.fits]
         if not fitting or (self.is_local and self.ranks.device.type == "cuda"):
             return False
@@ -272,5 +275,6 @@ def _usable_mb(layout: Layout, device: torch.device) -> float:
     if device.type == "cpu":
         return FREE_SHARE * memory_usage(device).free_mb / layout.devices
     usage, sharers = release_memory(device), layout.devices
+    # Ranks can share a GPU only on gloo.
     sharers = -(-sharers // torch.accelerator.device_count()) if layout.backend == "gloo" else 1
     return usage.reserved_mb + FREE_SHARE * usage.free_mb / sharers

@@ -150,10 +150,9 @@ def attach_model(
     strategy: Strategy, dataset: Dataset, model: nn.Module, values: Values | None = None
 ) -> Batches:
     """Give `strategy` the model and a new task. `values` fill a model on the meta device."""
-    config, layout = strategy.config, strategy.layout
+    config, layout, device = strategy.config, strategy.layout, strategy.root_device
     if isinstance(model, Tunable):
-        model.prepare_for_run(config.memory.lean, strategy.root_device)
-    device = strategy.root_device
+        model.prepare_for_run(config.memory.lean, device)
     if not config.task.calls_hooks:  # as in Lightning, a module keeps the modes that it has set
         model.train()
     adopt_model(config, model, dataset, device)

@@ -44,7 +44,7 @@ class Checkpoints(StepCallback):
         self._saved_at = time.monotonic()
         self._writer = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
-        self._unvalidated: tuple[dict[str, Any], dict[str, Any]] | None = None
+        self._before_validation: tuple[dict[str, Any], dict[str, Any]] | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """As Lightning does, restore users' callbacks after their own `setup`."""
@@ -58,12 +58,12 @@ class Checkpoints(StepCallback):
         callbacks = callbacks_of(self.module.trainer)
         own = [each for each in callbacks if not isinstance(each, StepCallback)]
         states = copy.deepcopy({each.state_key: each.state_dict() for each in own})
-        self._unvalidated = states, self.module.rates.changes(self.strategy.optimizer)
+        self._before_validation = states, self.module.rates.changes(self.strategy.optimizer)
 
     def on_step_end(self) -> None:
         module, config = self.module, self.module.config.checkpoint
         if not module.owes_validation:
-            self._unvalidated = None
+            self._before_validation = None
         if self._writing and self._writing.done():
             self.wait()
         is_old = time.monotonic() - self._saved_at >= 60 * (config.every_minutes or math.inf)
@@ -104,6 +104,7 @@ class Checkpoints(StepCallback):
         if not finite:
             raise diverged(module.step, "a weight has a value")
         extra: dict[str, Tensor] = {}
+        # The oldest format that can hold it: 2 added averaged weights, and 3 frozen ones.
         version = 1 if averaged is None else 2
         manifest = {
             "checkpoint_format": 3 if frozen_names(self.strategy) else version,
@@ -127,7 +128,7 @@ class Checkpoints(StepCallback):
     def _state(self) -> tuple[dict[str, Any], dict[str, Tensor] | None]:
         """All that is not a weight or the optimizer's, and any weights that replace the model's."""
         module, strategy = self.module, self.strategy
-        earlier, changes = self._unvalidated or ({}, module.rates.changes(strategy.optimizer))
+        earlier, changes = self._before_validation or ({}, module.rates.changes(strategy.optimizer))
         states = {
             each.state_key: each.state_dict() for each in callbacks_of(module.trainer)
         } | earlier

@@ -71,9 +71,8 @@ class LinearMixer(RotaryMixer):
         rho, (k, kept) = state[0], self.keys(q, shifted, state[1:], documents)
         length = q.shape[-2]
         t = torch.arange(length, device=q.device)[:, None]
-        o = _attend(q, k, v, log_decay, documents) + documents.first(
-            _decayed(q @ rho, log_decay, t)
-        )
+        o = _attend(q, k, v, log_decay, documents)
+        o = o + documents.first(_decayed(q @ rho, log_decay, t))
         written = documents.last(_decayed(v, log_decay, length - t))
         rho = documents.carried(_decayed(rho, log_decay, length)) + k.mT @ written
         return o, (rho, *kept)

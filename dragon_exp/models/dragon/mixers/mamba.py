@@ -66,9 +66,7 @@ class CausalConv(nn.Module):
         taps = [self.weight[:, i] * inputs[:, i : i + length] for i in range(4)]
         kept = inputs[:, length:]
         if documents.starts is not None:
-            index = F.pad(
-                documents.starts[:, 0].cumsum(1), (0, 0, 3, 0)
-            )  # of each input's document
+            index = F.pad(documents.starts[:, 0].cumsum(1), (0, 0, 3, 0))  # each input's document
             taps = [tap * (index[:, i : i + length] == index[:, 3:]) for i, tap in enumerate(taps)]
             kept = kept * (index[:, length:] == index[:, -1:])
         return F.silu(sum(taps, self.bias)), kept
