@@ -1,6 +1,6 @@
-"""Weights that never train take disk once a run: its checkpoints hold hard links to one file.
+"""Weights that never train are written once a run. Later checkpoints hard-link that file.
 
-So each checkpoint is still a whole folder, which can be copied or removed without the others.
+Each checkpoint is still a whole folder, which can be copied or removed without the others.
 """
 
 import json

@@ -1,1 +1,1 @@
-"""Executors: several ways to compute the Dragon layer that `reference.py` defines."""
+"""Faster ways to compute the Dragon layer, the output head and dropout."""

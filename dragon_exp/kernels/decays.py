@@ -17,7 +17,7 @@ from dragon_exp.kernels.layer import wide
 
 
 class Spans(NamedTuple):
-    """A number for each way through the ρ on either side of a chunk. Axes of size 1 broadcast."""
+    """A number for each stretch of a chunk over which ρ decays. Axes of size 1 broadcast."""
 
     read: Tensor  # [H, B, chunks, C, 1], from the chunk's start to a token
     write: Tensor  # [H, B, chunks, C, 1], from a token to the chunk's end

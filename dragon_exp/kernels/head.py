@@ -17,7 +17,7 @@ from dragon_exp.kernels.steps import get_steps
 
 LEAST_VOCABULARY = 1024  # under this, the logits are no larger than a layer's activations
 CHUNK_LOGITS = {"cuda": 2**28, "other": 2**23}
-LEAST_ROWS = 128  # a chunk has a multiple of these
+LEAST_ROWS = 128  # a chunk's number of tokens is a multiple of this
 ALIGNMENT = 64  # cuBLAS is several times slower on a vocabulary that is no multiple of 8
 
 

@@ -186,7 +186,7 @@ def _decay_gradient(
     terms: decays.Spans | None,
     length: int,
 ) -> Tensor:
-    """`terms` has, for each way through ρ, what was decayed on it times the gradient of that."""
+    """The gradient of `decay`. Each of `terms` is a decayed tensor times its own gradient."""
     if decays.is_clock(decay):
         d_clock = steps.clock_backward(d_a, values, scores).double()
         if terms is not None:

@@ -71,7 +71,7 @@ def edges_backward(
     decay: Tensor | None,
     length: int,
 ) -> tuple[Outer, Tensor | None]:
-    """What crosses the chunks' edges: its part of q's gradient, and the incoming query's gradient.
+    """The gradients through the chunks' first keys: a part of q's, and the incoming query's.
 
     The first outer product is from the scores' first column. The second gives each chunk's last
     query the gradient that it has as the next chunk's first key, or as the outgoing state.

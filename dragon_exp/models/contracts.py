@@ -209,7 +209,7 @@ class Headed(Protocol):
     """Logits that are one product, which a task may compute together with its loss.
 
     `forward`, and `stages` and `advance` if the model has them, take a `Head` as `head`. In place
-    of the logits they then give its loss, a scalar, or else the logits after all.
+    of the logits they then return its loss, a scalar. One that cannot returns the logits.
     """
 
     def head_modules(self) -> Sequence[nn.Module]:

@@ -22,7 +22,7 @@ def takes_head(model: nn.Module) -> bool:
 
 
 class LinearHead(nn.Linear):
-    """A head without a bias. It is called also for a `Head`, since ZeRO gathers its weight then."""
+    """A head without a bias. A `Head` runs inside its forward, where ZeRO gathers the weight."""
 
     head: Head | None = None
 

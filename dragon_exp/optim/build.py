@@ -135,7 +135,7 @@ def _base(group: Mapping[str, Any]) -> Base:
 
 
 def current_bases(optimizer: Optimizer) -> Mapping[str | None, Base]:
-    """For reports: the first base in each of the run's groups, or else the first of all."""
+    """For reports: each named group's base. One without parameters gets the optimizer's first."""
     found = {group["group"]: _base(group) for group in reversed(optimizer.param_groups)}
     first = _base(optimizer.param_groups[0])
     return defaultdict(lambda: first, found)

@@ -1,4 +1,4 @@
-"""The steps that each epoch has."""
+"""Which steps belong to which epoch."""
 
 from dataclasses import dataclass
 

@@ -40,7 +40,7 @@ class MetricLog:
         self.over_epoch: dict[str, Weighted] = {}  # what is logged with `on_epoch`, so far
         self.over_validation: dict[str, Weighted] = {}
         self.on_bar = {"train/loss", "val/loss"}
-        self.unwritten: set[str] = set()  # for callbacks alone
+        self.unwritten: set[str] = set()  # logged with logger=False: only callbacks see them
 
     def record(self, trainer: Trainer, metrics: Mapping[str, Any]) -> None:
         """Put final values in the row, and where callbacks and progress bars look for them."""

@@ -1,4 +1,4 @@
-"""The optimizer's settings: those of the schedule, and what callbacks have made of them."""
+"""The optimizer's settings: the schedule's values, with any changes that callbacks make."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any

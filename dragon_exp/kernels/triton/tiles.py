@@ -49,8 +49,8 @@ HOPPER_SMALL = HOPPER | {
 PORTABLE = Tile(64, 128, 32, 4, 3)  # within the 99 KiB that every GPU since Ampere has
 FP32 = Tile(32, 32, 32, 4, 2)  # without tensor cores, operands live in registers
 OUTER_ROWS = 16  # an `Outer` is read as this many rows, the fewest that a product takes
-# A program of a one-token kernel takes this many elements of a matrix, and of ρ or the decoder it
-# loads this many at once.
+# In the one-token kernels: the elements of a matrix that one program takes, and the elements of ρ
+# or the decoder that it loads at once.
 TOKEN_ELEMENTS, TOKEN_STEP = 8192, 2048
 FEW_ROWS = 2  # with more, cuBLAS multiplies by the weights, which it reads once for all rows
 

@@ -72,7 +72,7 @@ def rotation_at(
     """Cosines and sines [T, n]: pair j turns by t · base^(-2j / head_size) at position t.
 
     The sine of each pair's first neuron is negated. The fast executors have their own tables, so
-    that an edit here makes them step aside.
+    that `recognition.py` notices an edit here and turns them off.
     """
     device = torch.device("cpu") if like.device.type == "mps" else like.device  # MPS has no fp64
     index = torch.arange(neurons.start, neurons.stop, dtype=torch.float64, device=device)

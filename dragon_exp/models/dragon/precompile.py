@@ -1,4 +1,4 @@
-"""Compiles a Dragon's kernels all at once, by a pretended step of a copy with one layer."""
+"""Compiles a Dragon's kernels all at once, by a dry run of a copy with one layer."""
 
 from typing import Any
 

@@ -23,7 +23,7 @@ _THREAD = "recognition"
 
 
 def is_edited(stock: Any, options: DragonConfig) -> bool:
-    """Whether the class `stock` differs from the fast executors, with the nearest options."""
+    """Whether `stock` differs from the fast executors, with the nearest options they support."""
     if threading.current_thread().name.startswith(_THREAD):  # this is the tiny Dragon itself
         return False
     keys = {

@@ -275,7 +275,7 @@ class Stack(StagedModel):
         return super().lacks(protocol)
 
     def _own_layer(self) -> str | None:
-        """In what way the layer is other code than the one that the fast executors compute."""
+        """How the layer's code differs from what the fast executors compute, or None."""
         for name, function in self._equations.items():
             if name in self.__dict__ or getattr(type(self), name) is not function:
                 return f"{type(self).__name__} has its own {name}"

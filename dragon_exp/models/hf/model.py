@@ -154,7 +154,7 @@ class HfModel(nn.Module):
 
 
 def _build(keys: HfConfig, vocab_size: int) -> tuple[Any, Conventions]:
-    """On the meta device too, the buffers are real: no checkpoint holds the rotary frequencies."""
+    """The buffers get real values even on meta, since checkpoints lack the rotary frequencies."""
     is_meta = torch.get_default_device().type == "meta"
     with ExitStack() as stack:
         if is_meta:

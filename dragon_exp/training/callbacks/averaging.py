@@ -24,7 +24,7 @@ class Shards(LightningModule):
 
     def __init__(self, module: Experiment) -> None:
         super().__init__()
-        self.names: dict[str, str] = {}  # by the name in the model, the name here
+        self.names: dict[str, str] = {}  # from a weight's name in the model to its name here
         for name, tensor in module.strategy.held_weights().items():
             if name in module.strategy.aliases:
                 continue
@@ -40,7 +40,7 @@ class Shards(LightningModule):
 
 
 class ShardedAveraging(WeightAveraging):
-    """Hands Lightning's callback the `Shards`. Until its first update, the model is its average."""
+    """Runs Lightning's callback on the `Shards`. Before its first update, nothing is swapped."""
 
     @property
     def has_started(self) -> bool:
@@ -56,7 +56,7 @@ class ShardedAveraging(WeightAveraging):
             super().on_train_epoch_end(trainer, shards)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
-        """Done with the epoch's last batch."""
+        """`on_train_batch_end` has already done this."""
 
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: Any) -> None:
         self.swap(pl_module)
@@ -75,7 +75,7 @@ class ShardedAveraging(WeightAveraging):
             super().on_train_end(trainer, Shards(pl_module))
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: Any) -> None:
-        """The run itself keeps the weights that train, since they are replaced here."""
+        """Put the average in the state dict. `Checkpoints` saves the trained weights beside it."""
         average, weights = average_of(self), checkpoint["state_dict"]
         checkpoint["averaging_state"] = {"n_averaged": int(average.n_averaged)}
         if self.has_started:
@@ -117,7 +117,7 @@ def use_shards(callback: WeightAveraging) -> None:
 
 @contextmanager
 def averaged_weights(module: Experiment) -> Iterator[None]:
-    """Give the model its averaged weights meanwhile, if the run has any."""
+    """Inside this block the model has its averaged weights, if the run has any."""
     averages = [each for each in callbacks_of(module.trainer) if isinstance(each, ShardedAveraging)]
     for average in averages:
         average.swap(module)

@@ -54,7 +54,7 @@ class Checkpoints(StepCallback):
             self.strategy.ranks.wait_for_all()  # one node's disk may be slower
 
     def before_validation(self) -> None:
-        """Keep the state to save if the validation is cut short, since it then runs again."""
+        """An interrupted validation runs again, so keep the state from before it to save."""
         callbacks = callbacks_of(self.module.trainer)
         own = [each for each in callbacks if not isinstance(each, StepCallback)]
         states = copy.deepcopy({each.state_key: each.state_dict() for each in own})
@@ -126,7 +126,7 @@ class Checkpoints(StepCallback):
         self._saved_at = time.monotonic()
 
     def _state(self) -> tuple[dict[str, Any], dict[str, Tensor] | None]:
-        """All that is not a weight or the optimizer's, and any weights that replace the model's."""
+        """The state besides weights and optimizer, and the weights if a hook replaced them."""
         module, strategy = self.module, self.strategy
         earlier, changes = self._before_validation or ({}, module.rates.changes(strategy.optimizer))
         states = {

@@ -109,7 +109,7 @@ class LoopControl(StepCallback, Checkpoint):
         return bool(every and self.module.step % every == 0) or self.module.schedule_reads_metrics
 
     def _stop_after_next_step(self, trainer: Trainer) -> None:
-        """A run ends only after a step, where it can validate and save."""
+        """Put off a callback's stop until after a step, where the run can validate and save."""
         self._stop_is_requested |= trainer.should_stop
         trainer.should_stop = self.module.stop is not None
 
@@ -154,7 +154,7 @@ class LoopControl(StepCallback, Checkpoint):
             self._end_step(trainer)
 
     def _close_epoch(self) -> bool:
-        """Whether the epoch that Lightning has left has ended. If so, log its metrics."""
+        """Whether the epoch has ended, and was not just interrupted. If so, log its metrics."""
         module, stop = self.module, self.module.stop
         is_finished = stop is not None and stop.status == "finished"
         has_ended = self._awaits_epoch_end or (is_finished and module.step > self._epoch_ended_at)

@@ -42,7 +42,7 @@ class WandbLogger(Logger, RunLogger):
         self._repeated = -1  # a launch from an older checkpoint repeats the steps up to this one
         self._pending: list[dict[str, Any]] = []
         self._pending_step = -1
-        self._numbers_rows = True  # W&B's `_step` is our step, unless it may have run ahead
+        self._step_is_ours = True  # W&B's `_step` is our step, unless it may have run ahead
 
     @property
     def name(self) -> str:
@@ -78,7 +78,7 @@ class WandbLogger(Logger, RunLogger):
         else:  # a run that an older version logged has only `_step`
             counter = run.summary.get("_step", -1)
             self.logged = run.summary.get(_LOGGED_THROUGH, counter)
-            self._numbers_rows = counter == self.logged
+            self._step_is_ours = counter == self.logged
         self.session, self.run = session, run
         start = self.folder.summary().get("step", 0)
         self.current_step = lambda: start
@@ -138,7 +138,7 @@ class WandbLogger(Logger, RunLogger):
         """Send one row in parts, so that a value that W&B rejects does not lose the others."""
         # W&B drops a row below its own counter, which a callback's `wandb.log` moves too. The
         # public `run.step` asks the helper process, and would double the time of a row.
-        number = max(step, getattr(self.run, "_local_step", 0)) if self._numbers_rows else None
+        number = max(step, getattr(self.run, "_local_step", 0)) if self._step_is_ours else None
         for part in parts:
             with self._warn_on_error():
                 self.run.log(part, step=number, commit=part is parts[-1])
