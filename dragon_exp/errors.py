@@ -1,8 +1,9 @@
-"""The two errors that the command line prints without a traceback."""
+"""The two errors that the command line prints without a traceback, and parts of their messages."""
 
 import difflib
+import importlib.util
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 _NEAR = 0.7  # two swapped letters of four give 0.75
@@ -23,6 +24,22 @@ def errors_prefixed(subject: str) -> Iterator[None]:
         yield
     except UsageError as error:
         raise UsageError(f"{subject}: {error}") from None
+
+
+def missing_extra(user: str, module: str | None, extra: str) -> UsageError:
+    """`user` is the key, flag or file that needs `module`."""
+    return UsageError(f"{user} needs {module}. In the checkout: pip install '.[{extra}]'")
+
+
+def require_extra(user: str, module: str, extra: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise missing_extra(user, module, extra)
+
+
+def listed(items: Sequence[object], most: int) -> str:
+    """Such as 'a, b and 3 more'."""
+    more = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return ", ".join(map(str, items[:most])) + more
 
 
 def suggest(word: str, options: Iterable[str]) -> str:

@@ -1,7 +1,6 @@
 """`eval RUN [data.KEY=VALUE] [--data PATH] [--by-position | --choices FILE | --tasks A,B]`"""
 
 import argparse
-import importlib.util
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ from dragon_exp.cli.output import write_output
 from dragon_exp.compare.tables import number
 from dragon_exp.compare.text_table import Column, as_text, one_line, rows_as_text
 from dragon_exp.config.paths import user_path
-from dragon_exp.errors import UsageError
+from dragon_exp.errors import UsageError, require_extra
 from dragon_exp.runs.stored import StoredModel, find_stored
 
 _PLOT_KINDS = (".png", ".svg", ".pdf")
@@ -118,8 +117,7 @@ def _tasks(stored: StoredModel, options: argparse.Namespace) -> dict[str, Any]:
     folder = options.include_path and user_path(options.include_path, "--include-path")
     if folder and not folder.is_dir():
         raise UsageError(f"--include-path {folder} is no folder. Name one with tasks' YAML files.")
-    if importlib.util.find_spec("lm_eval") is None:
-        raise UsageError("--tasks needs lm-eval. In the checkout: pip install '.[eval]'")
+    require_extra("--tasks", "lm_eval", "eval")
     from dragon_exp.inference.evaluation.harness import HarnessModel, find_tasks, run_tasks
     from dragon_exp.inference.evaluation.scoring import scorer_of
     from dragon_exp.inference.trained import open_trained

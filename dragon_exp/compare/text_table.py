@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from rich.cells import cell_len
 
+from dragon_exp.errors import listed
 from dragon_exp.runs.console import printable
 
 
@@ -63,6 +64,5 @@ def fitted_text(columns: Sequence[Column], width: int) -> str:
         pairs = zip(map(one_line, names.cells), lines[1:], strict=True)
         lines[1:] = [line for pair in pairs for line in pair]
     if left := [one_line(each.heading) for i, each in enumerate(columns) if i not in kept]:
-        more = f" and {len(left) - 8} more" * (len(left) > 8)
-        lines += textwrap.wrap(f"--wide adds {', '.join(left[:8])}{more}.", max(width, 20))
+        lines += textwrap.wrap(f"--wide adds {listed(left, 8)}.", max(width, 20))
     return "\n".join(lines)

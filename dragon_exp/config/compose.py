@@ -217,7 +217,7 @@ def primary_config(sources: Sources) -> tuple[Path, str]:
     if name == "config":
         return CONF, name
     for folder in given:
-        if (folder / f"{name}.yaml").is_file():
+        if not Path(name).is_absolute() and (folder / f"{name}.yaml").is_file():
             return folder, name
     for file in (named, SWEEPS / f"{name}.yaml"):
         if file.is_file():

@@ -89,10 +89,6 @@ class RunConfig:
         None, "Or [fork](forks.md) a checkpoint: keep its step, optimizer and place in the data."
     )
 
-    @property
-    def has_source(self) -> bool:
-        return self.init_from is not None or self.fork_from is not None
-
 
 @dataclass
 class MemoryConfig:

@@ -1,9 +1,7 @@
 """`generate --backend`: run a model with torch, or its ONNX step on the CPU or on WebGPU."""
 
-import importlib.util
-
 from dragon_exp.data.reading.tokenizers import stored_tokenizer
-from dragon_exp.errors import UsageError
+from dragon_exp.errors import UsageError, require_extra
 from dragon_exp.inference.export import check_exportable
 from dragon_exp.inference.trained import Trained, open_trained
 from dragon_exp.runs.stored import StoredModel
@@ -17,10 +15,8 @@ def open_on(backend: str, stored: StoredModel, device: str, trust_code: bool) ->
     if device != "auto":
         raise UsageError(f"--device is for --backend torch, and not for {backend}. Remove one.")
     check_exportable(stored, "onnx", f"--backend {backend}")
-    if backend == "webgpu" and importlib.util.find_spec("onnxruntime_ep_webgpu") is None:
-        raise UsageError(
-            "--backend webgpu needs onnxruntime-ep-webgpu. In the checkout: pip install '.[webgpu]'"
-        )
+    if backend == "webgpu":
+        require_extra("--backend webgpu", "onnxruntime_ep_webgpu", "webgpu")
     from dragon_exp.inference.onnx_model import OnnxModel, difference, require_adapter
 
     if backend == "webgpu":

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from torch import nn
 
 from dragon_exp.config.schema import GroupConfig
-from dragon_exp.errors import UsageError, suggest
+from dragon_exp.errors import UsageError, listed, suggest
 from dragon_exp.models.contracts import Undecayed, conventions_of
 
 
@@ -19,9 +19,10 @@ def select(pattern: str, names: Sequence[str], key: str) -> list[str]:
         globs = (pattern, f"{pattern}.*")
         found = [name for name in names if any(fnmatch.fnmatchcase(name, each) for each in globs)]
     if not found:
-        listed = ", ".join(names[:20]) + (f" and {len(names) - 20} more" if names[20:] else "")
         near = suggest(pattern, {*names, *(name.partition(".")[0] for name in names)})
-        raise UsageError(f"{key}={pattern} matches no parameter.{near} The parameters: {listed}.")
+        raise UsageError(
+            f"{key}={pattern} matches no parameter.{near} The parameters: {listed(names, 20)}."
+        )
     return found
 
 

@@ -1,6 +1,5 @@
 """Find trained weights in whatever the user names: a run, a checkpoint or an export."""
 
-import importlib.util
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,7 +12,7 @@ from dragon_exp.config.parse import parse, to_dict
 from dragon_exp.config.paths import user_path
 from dragon_exp.config.schema import Config
 from dragon_exp.config.sections import RunConfig
-from dragon_exp.errors import UsageError
+from dragon_exp.errors import UsageError, require_extra
 from dragon_exp.runs.checkpoints import (
     CHAT_TEMPLATE,
     MANIFEST,
@@ -135,8 +134,7 @@ def _header_text(path: Path, kind: Kind) -> str | bytes:
     if kind == "export":
         with safe_open(path, framework="numpy") as file:
             return str((file.metadata() or {})[EXPORT_KEY])
-    if importlib.util.find_spec("onnx") is None:
-        raise UsageError(f"Opening {path} needs onnx. In the checkout: pip install '.[onnx]'")
+    require_extra(f"Opening {path}", "onnx", "onnx")
     import onnx
     from google.protobuf.message import DecodeError
 

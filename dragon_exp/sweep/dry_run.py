@@ -37,7 +37,8 @@ def dry_run(config: Config, machine: Machine, earlier: DryRun | None = None) -> 
         if earlier:
             config = replace(config, run=replace(config.run, init_from=None))
         if stored:
-            config = replace(config, data=copy.copy(config.data))
+            config = replace(config, data=copy.copy(config.data), model=copy.copy(config.model))
+            config.model.keep_as_stored(stored.model)
             config.data.keep_reading_as(stored.data)
         config = fill_auto_keys(config, folder, None)
         layout = resolve_layout(config, machine)

@@ -31,7 +31,3 @@ def read_options(node: Mapping[str, Any], name: str) -> dict[str, Any]:
                 wanted = kind.__name__.removesuffix("Node").lower()
                 raise UsageError(f"{name}.{key} must be of type {wanted}.") from None
     return options
-
-
-def missing_extra(choice: str, extra: str) -> UsageError:
-    return UsageError(f"{choice} needs an extra. In the checkout: pip install '.[{extra}]'")

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 
 from omegaconf import DictConfig
 
-from dragon_exp.errors import UsageError
+from dragon_exp.errors import UsageError, missing_extra
 from dragon_exp.sweep.axes import Axis, Evaluate
-from dragon_exp.sweep.hydra_options import missing_extra
 
 
 def search(config: DictConfig, axes: Sequence[Axis], evaluate: Evaluate) -> None:
@@ -20,7 +19,7 @@ def search(config: DictConfig, axes: Sequence[Axis], evaluate: Evaluate) -> None
         try:
             from dragon_exp.sweep.optuna_search import optuna_search
         except ImportError:  # Optuna is missing, or is version 2
-            raise missing_extra(choice, "optuna") from None
+            raise missing_extra(choice, "Optuna 5", "optuna") from None
         optuna_search(config, axes, evaluate)
     else:
         raise UsageError(f"{choice} is not supported. Use basic or optuna.")

@@ -10,7 +10,6 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from importlib.util import find_spec
 from types import FrameType
 from typing import Any
 
@@ -18,12 +17,12 @@ from omegaconf import DictConfig
 
 from dragon_exp.config.layout import Machine
 from dragon_exp.config.schema import Config
-from dragon_exp.errors import RunError, UsageError
+from dragon_exp.errors import RunError, UsageError, require_extra
 from dragon_exp.launch.run import launch
 from dragon_exp.runs.console import log
 from dragon_exp.runs.folder import RunFolder
 from dragon_exp.signals import Signals
-from dragon_exp.sweep.hydra_options import missing_extra, read_options
+from dragon_exp.sweep.hydra_options import read_options
 from dragon_exp.sweep.status import JobStatus
 
 _CLUSTERS = {"LocalLauncher": "local", "SlurmLauncher": "slurm"}  # by the end of `_target_`
@@ -47,8 +46,7 @@ class Submitter:
                 f"{choice} is not supported. Use submitit_slurm or submitit_local, or --jobs N to "
                 "run jobs side by side."
             )
-        if find_spec("submitit") is None:
-            raise missing_extra(choice, "submitit")
+        require_extra(choice, "submitit", "submitit")
         self._is_local = self._cluster == "local"
         self._folder = self._options.pop("submitit_folder", None)
         if self._folder is None:

@@ -156,3 +156,9 @@ def test_a_callers_own_hydra_application_keeps_its_reader(tmp_path):
         with pytest.raises(UsageError):
             config("model=none")
         assert compose("theirs") == yaml.safe_load("at: 1:30") == {"at": 90}
+
+
+def test_a_file_is_found_by_its_whole_path_beside_a_config_dir(tmp_path, capsys):
+    (tmp_path / "mine.yaml").write_text("defaults: [config, _self_]\nseed: 7\n")
+    assert main(["-cn", str(tmp_path / "mine.yaml"), "-cd", str(tmp_path), "--cfg", "job"]) == 0
+    assert "seed: 7" in capsys.readouterr().out

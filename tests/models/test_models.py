@@ -90,3 +90,9 @@ def test_a_gpts_shifted_keys_stop_at_the_start_of_a_document():
 def test_a_gpt_has_no_more_shifted_heads_than_heads():
     with pytest.raises(dragon_exp.UsageError, match=r"at most model\.n_head, which is 4"):
         check_config(dragon_exp.compose(["model=gpt_tiny", "model.shifted_heads=5"]))
+
+
+@pytest.mark.parametrize("key", ["activation", "norm", "decay", "residual"])
+def test_a_dragon_that_is_built_by_hand_refuses_a_misspelt_option(key):
+    with pytest.raises(dragon_exp.UsageError, match=f"model.{key} must be one of .*, not 'typo'"):
+        dragon_exp.Dragon(50, **SMALL, **{key: "typo"})

@@ -77,7 +77,13 @@ def test_the_sweep_is_measured_and_reported(tmp_path, monkeypatch, capsys):
     sizes = {"val": 1000, "test": 1000, "train": 5000}
     corpora.write_parts(documents(), tmp_path / "outputs/corpora/prose", sizes)
     tiny = ["data.seq_len=8", "data.batch_size=2", "trainer.max_steps=2", "logger=none"]
-    tiny += ["model.n_layer=1", "model.n_embd=16", "model.n_head=2", "trainer.accelerator=cpu", "run.name=final"]
+    tiny += [
+        "model.n_layer=1",
+        "model.n_embd=16",
+        "model.n_head=2",
+        "trainer.accelerator=cpu",
+        "run.name=final",
+    ]
     jobs = ["experiment=plus_1m,gpt_1m,llama_1m", "data=prose_test", "seed=0"]
     sweep = ["-m", "-cn", "final", "--config-dir", str(STUDY)]
     assert main([*sweep, *jobs, *tiny]) == 0

@@ -21,7 +21,7 @@ from dragon_exp.runs.files import read_json, replacing, write_json
 
 T = TypeVar("T")
 NOTES = "notes"  # the folder in the cache where `disk_cached` keeps its results
-CACHE_PARTS = ("tokens", "downloads", "bpe", NOTES)
+CACHE_PARTS = ("tokens", "downloads", "bpe", "features", NOTES)
 LARGE = 2**26  # bytes; the hash of a file this large is cached
 
 

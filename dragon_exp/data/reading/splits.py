@@ -14,7 +14,7 @@ from dragon_exp.data.reading.formats.files import File, compression_of, format_o
 from dragon_exp.data.reading.formats.huggingface import local_folder
 from dragon_exp.data.reading.report import say
 from dragon_exp.data.reading.sources import cache_folder, content_hash, download
-from dragon_exp.errors import UsageError
+from dragon_exp.errors import UsageError, listed
 
 _SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -59,7 +59,7 @@ def split_files(config: FilesConfig) -> tuple[list[Path], list[Path] | None]:
     if held_out is None and not config.is_given("val_fraction"):
         held_out = _validation_split(splits)
         if held_out:
-            say(f"Validating on {_first_and_count(held_out)}, by name.", logging.INFO)
+            say(f"Validating on {listed(held_out, 1)}, by name.", logging.INFO)
     _say_left_out({*files} - {*splits["train"], *(held_out or [])})
     return _without_held_out(splits["train"], held_out, config), held_out
 
@@ -82,7 +82,7 @@ def dataset_files(split: str, config: TextConfig, files: list[File]) -> list[Fil
 def _say_left_out(files: set[Path]) -> None:
     if files:
         say(
-            f"Not named as the training split, so left out: {_first_and_count(sorted(files))}. "
+            f"Not named as the training split, so left out: {listed(sorted(files), 1)}. "
             "data.splits_by_name=false trains on every file."
         )
 
@@ -121,17 +121,13 @@ def _without_held_out(
     if not kept:
         raise UsageError(
             "Every file to train on is also held out, or is a copy of one that is: "
-            f"{_first_and_count(files)}. Set data.val_path to other files, or give only "
+            f"{listed(files, 1)}. Set data.val_path to other files, or give only "
             "data.path, which holds out data.val_fraction of itself."
         )
     resolved = {file.resolve() for file in held_out}
     if copies := [file for file in sorted({*files} - {*kept}) if file.resolve() not in resolved]:
-        say(f"The same as a validation file, so left out: {_first_and_count(copies)}.")
+        say(f"The same as a validation file, so left out: {listed(copies, 1)}.")
     return kept
-
-
-def _first_and_count(files: Sequence[Path]) -> str:
-    return str(files[0]) + (f" and {len(files) - 1:,} more" if len(files) > 1 else "")
 
 
 def _validation_split(splits: dict[str, list[Path]]) -> list[Path] | None:

@@ -1,6 +1,5 @@
 """Write a stored model in another format."""
 
-import importlib.util
 import json
 import shutil
 import tempfile
@@ -8,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from dragon_exp.errors import UsageError
+from dragon_exp.errors import UsageError, require_extra
 from dragon_exp.inference.weights_file import new_file, write_errors_explained, write_weights
 from dragon_exp.runs.files import sync
 from dragon_exp.runs.stored import HF_HEADER, StoredModel
@@ -40,8 +39,7 @@ def check_exportable(stored: StoredModel, kind: str, flag: str) -> None:
     if not stored.config.data.is_tokenized:
         raise UsageError(f"{flag} needs a model of text, and {stored.path} is not one.")
     for module in _NEEDS[kind]:
-        if importlib.util.find_spec(module) is None:
-            raise UsageError(f"{flag} needs {module}. In the checkout: pip install '.[{kind}]'")
+        require_extra(flag, module, kind)
 
 
 def _export_folder(stored: StoredModel, out: Path, overwrite: bool, trust_code: bool) -> int:

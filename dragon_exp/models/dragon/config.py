@@ -1,7 +1,7 @@
 """The keys of a Dragon, and what it supports."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from dragon_exp.config.custom import Custom
 from dragon_exp.config.fields import execution, result
@@ -122,6 +122,10 @@ class DragonConfig(SizedModel):
 
     def check_layer(self) -> None:
         """Refuse options of the layer that do not fit each other. `Dragon` calls this too."""
+        for key in ("activation", "norm", "decay", "residual"):
+            known, value = get_args(DragonConfig.__annotations__[key]), getattr(self, key)
+            if known and value not in known:  # an exported file's annotations are only text
+                raise UsageError(f"model.{key} must be one of {', '.join(known)}, not {value!r}.")
         mixer, is_own = f"model.mixer={self._mixer_name}", not isinstance(self.mixer, str)
         is_rotary, quant = self.mixer in ROTARY, self.quant
         if self.decay != "none" and self.mixer != "linear" and not is_own:

@@ -1,6 +1,5 @@
 """The keys of `model=hf`."""
 
-import importlib.util
 import json
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 from dragon_exp.config.fields import keys_of, result
 from dragon_exp.config.paths import absolute_if_local
 from dragon_exp.config.schema import Config, ModelConfig
-from dragon_exp.errors import UsageError
+from dragon_exp.errors import UsageError, require_extra
 from dragon_exp.models.hf.config_file import CONFIG_FILE, SOURCE, parse_config, read_config
 
 
@@ -84,8 +83,7 @@ class HfConfig(ModelConfig):
 
     def require_extra(self) -> None:
         for module in ["transformers", *["peft"] * bool(self.lora.rank)]:
-            if importlib.util.find_spec(module) is None:
-                raise UsageError(f"model=hf needs {module}. In the checkout: pip install '.[hf]'")
+            require_extra("model=hf", module, "hf")
 
     def make_paths_absolute(self) -> None:
         self.pretrained = self.pretrained and absolute_if_local(self.pretrained)

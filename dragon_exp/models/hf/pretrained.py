@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 from transformers.utils import logging
 
-from dragon_exp.errors import UsageError
+from dragon_exp.errors import UsageError, listed
 from dragon_exp.models.hf.architecture import build_config
 from dragon_exp.models.hf.config import HfConfig
 from dragon_exp.models.hf.config_file import cannot_load, in_one_line
@@ -56,8 +56,7 @@ def _read(
         raise refusal(error) from None
     # transformers would fill these with random values, and only warn.
     if missing := sorted(report["missing_keys"]):
-        more = f" and {len(missing) - 1} more" * (len(missing) > 1)
-        raise refusal(f"its files lack {missing[0]}{more}")
+        raise refusal(f"its files lack {listed(missing, 1)}")
     for name, there, here in sorted(report["mismatched_keys"]):
         problem = f"{name} is {list(there)} in its files, and {list(here)} with model.options"
         raise refusal(problem)

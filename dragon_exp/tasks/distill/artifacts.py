@@ -7,13 +7,13 @@ from torch import Tensor, nn
 
 from dragon_exp.checkpoint.snapshot import gather_weights
 from dragon_exp.data.contracts import Dataset
-from dragon_exp.errors import UsageError
+from dragon_exp.errors import UsageError, require_extra
 from dragon_exp.models.build import construct
 from dragon_exp.models.contracts import Staged
 from dragon_exp.runs.console import log
 from dragon_exp.runs.files import replacing
 from dragon_exp.runs.media import Picture, Video
-from dragon_exp.tasks.distill.config import ArtifactsConfig, require_extra
+from dragon_exp.tasks.distill.config import ArtifactsConfig
 from dragon_exp.tasks.distill.dataset import ImageDataset
 from dragon_exp.tasks.distill.drawing import draw, write_video
 from dragon_exp.training.callbacks.averaging import averaged_weights
@@ -41,7 +41,7 @@ class Artifacts(StepCallback):
     def check_before_launch(self, model: nn.Module, dataset: Dataset) -> None:
         if self.config.format != "images":
             key = f"callbacks.{self.name}.format={self.config.format}"
-            require_extra("av", key)
+            require_extra(key, "av", "vision")
             if not isinstance(model, Staged) or len(model.stages()) < 3:
                 raise UsageError(f"{key} needs a model whose stages() have layers. Use images.")
 

@@ -1,6 +1,5 @@
 """The keys of `task=distill`: the student, its images, its teacher and its artifacts."""
 
-import importlib.util
 import pkgutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -159,8 +158,3 @@ def _require_distill(key: str, node: Node, config: Config) -> None:
 def local_teacher(name: str) -> Path | None:
     path = user_path(name, "task.teacher")
     return path if name not in TEACHERS and path.exists() else None
-
-
-def require_extra(module: str, purpose: str) -> None:
-    if importlib.util.find_spec(module) is None:
-        raise UsageError(f"{purpose} needs an extra. In the checkout: pip install '.[vision]'")

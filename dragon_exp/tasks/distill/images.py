@@ -15,9 +15,8 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from dragon_exp.config.schema import DataConfig
 from dragon_exp.data.reading.finding import find_files
 from dragon_exp.data.reading.sources import cache_folder, disk_cached, sha256
-from dragon_exp.errors import UsageError
+from dragon_exp.errors import UsageError, require_extra
 from dragon_exp.runs.console import log
-from dragon_exp.tasks.distill.config import require_extra
 
 # The images in scikit-image's wheel that it marks as CC0 or free of copyright.
 PHOTOGRAPHS = (
@@ -38,7 +37,7 @@ _NAMED = 5  # the most unreadable files that a message names
 def find_pictures(pattern: str | None, key: str, config: DataConfig) -> dict[str, Path]:
     """The image files, keyed and sorted by the hash of their bytes. Unreadable ones are refused."""
     if pattern is None:
-        require_extra("skimage", "data=images without data.path")
+        require_extra("data=images without data.path", "skimage", "vision")
         package: Any = importlib.util.find_spec("skimage")
         files = [Path(package.origin).with_name("data") / name for name in PHOTOGRAPHS]
     else:

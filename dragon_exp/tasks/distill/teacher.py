@@ -10,8 +10,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from dragon_exp.data.reading.sources import content_hash, disk_cached, short_hash
-from dragon_exp.errors import UsageError, suggest
-from dragon_exp.tasks.distill.config import TEACHERS, local_teacher, require_extra
+from dragon_exp.errors import UsageError, require_extra, suggest
+from dragon_exp.tasks.distill.config import TEACHERS, local_teacher
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's, which DINOv2 was trained on
 # Only these keys of config.json are read, since some others can name code to download.
@@ -27,7 +27,7 @@ class Teacher(nn.Module):
 
     def __init__(self, name: str) -> None:
         super().__init__()
-        require_extra("transformers", "task=distill")
+        require_extra("task=distill", "transformers", "vision")
         self.name = name
         self.anchor: Tensor  # empty; it records where `to` has moved the module
         self.register_buffer("anchor", torch.empty(0, device="cpu"), persistent=False)

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from dragon_exp.errors import listed
 from dragon_exp.runs.console import log
 from dragon_exp.training.callbacks.base import Order, StepCallback
 
@@ -25,7 +26,8 @@ class Freezing(StepCallback):
         if self.module.objective.compiles:
             torch.compiler.reset()  # torch 2.11 would keep a graph with the old set's gradients
         changes = [
-            f"{'froze' if group in frozen else 'thawed'} {group} ({_brief(groups.members(group))})"
+            f"{'froze' if group in frozen else 'thawed'} {group} "
+            f"({listed(groups.members(group), 4)})"
             for group in groups.configs
             if (group in frozen) != (group in self.frozen)
         ]
@@ -41,7 +43,3 @@ class Freezing(StepCallback):
 
     def _count(self, step: int) -> int:
         return sum(self.module.groups.sizes[name] for name in self.module.groups.trainable(step))
-
-
-def _brief(names: list[str]) -> str:
-    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if names[4:] else "")

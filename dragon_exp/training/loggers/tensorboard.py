@@ -1,6 +1,5 @@
 """TensorBoard, as a copy of metrics.jsonl."""
 
-import importlib.util
 import json
 import textwrap
 import time
@@ -12,7 +11,7 @@ import numpy as np
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from dragon_exp.config.schema import Config
-from dragon_exp.errors import UsageError
+from dragon_exp.errors import require_extra
 from dragon_exp.runs.files import read_json
 from dragon_exp.runs.folder import RunFolder
 from dragon_exp.runs.media import Histogram, Media, Picture, Table, Video
@@ -27,8 +26,7 @@ class TensorBoardRunLogger(TensorBoardLogger, RunLogger):
     """
 
     def __init__(self, config: Config, folder: RunFolder) -> None:
-        if importlib.util.find_spec("tensorboard") is None:
-            raise UsageError("logger=tensorboard needs the package: pip install tensorboard")
+        require_extra("logger=tensorboard", "tensorboard", "tensorboard")
         super().__init__(folder.path, name="tensorboard", version="", default_hp_metric=False)
         self.folder = folder
         self.current_step: Callable[[], int] = lambda: 0

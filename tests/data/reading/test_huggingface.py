@@ -169,7 +169,7 @@ def test_without_the_extra_only_cached_tokens_are_read(shards, tmp_path, monkeyp
         config = dragon_exp.compose(
             [source, f"data.cache_dir={tmp_path / 'empty'}", f"run.root={tmp_path}"]
         )
-        with pytest.raises(UsageError, match=r'pip install "\.\[datasets\]"'):
+        with pytest.raises(UsageError, match=r"pip install '\.\[datasets\]'"):
             dragon_exp.train(config)
 
 

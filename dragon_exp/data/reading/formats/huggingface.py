@@ -15,7 +15,7 @@ from dragon_exp.data.reading.formats.fields import wanted_fields
 from dragon_exp.data.reading.formats.files import File, format_of, suffix_of
 from dragon_exp.data.reading.formats.json_records import Records
 from dragon_exp.data.reading.report import Report
-from dragon_exp.errors import UsageError, suggest
+from dragon_exp.errors import UsageError, missing_extra, suggest
 
 _ROWS = 256  # read at once
 _SAVED = ("state.json", "dataset_dict.json")  # what save_to_disk leaves in a folder
@@ -153,10 +153,7 @@ def _reading(what: str) -> Iterator[None]:
     except UsageError:
         raise
     except ImportError as error:
-        raise UsageError(
-            f"{what} needs the datasets extra ({error.name} cannot be imported). In the project's "
-            'folder: pip install ".[datasets]"'
-        ) from None
+        raise missing_extra(what, error.name, "datasets") from None
     except Exception as error:  # the libraries raise their own kinds, and plain ones
         reason = " ".join(str(error).split())[:400].rstrip(".") or type(error).__name__
         if reason.startswith("Config name is missing"):
