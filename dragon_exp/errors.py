@@ -28,7 +28,10 @@ def errors_prefixed(subject: str) -> Iterator[None]:
 
 def missing_extra(user: str, module: str | None, extra: str) -> UsageError:
     """`user` is the key, flag or file that needs `module`."""
-    return UsageError(f"{user} needs {module}. In the checkout: pip install '.[{extra}]'")
+    return UsageError(
+        f"{user} needs {module}. Install the extra: pip install '.[{extra}]' in the checkout, or "
+        f"add [{extra}] to the wheel's name."
+    )
 
 
 def require_extra(user: str, module: str, extra: str) -> None:

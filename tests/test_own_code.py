@@ -146,3 +146,9 @@ def test_an_error_in_a_users_module_is_located(lab, monkeypatch):
     monkeypatch.syspath_prepend(lab.folder)
     with pytest.raises(UsageError, match=r"'nn' is not defined. Correct .*faulty.py, line 2"):
         lab.train("model=custom", "model._target_=faulty.Model")
+
+
+def test_the_smoke_preset_adds_no_key_to_your_own_data():
+    own = ["debug=smoke", "data=custom", "data._target_=tests.own_code.Points"]
+    assert "val_max_tokens" not in dragon_exp.compose(own).data
+    assert dragon_exp.compose([*own, "+data.val_max_tokens=9"]).data.val_max_tokens == 9

@@ -82,6 +82,12 @@ def compose_groups(
     choices = dict(config.hydra.runtime.choices)
     with open_dict(config):
         del config["hydra"]
+    if choices.get("debug") == "smoke" and "_target_" in config.data:
+        # The preset shortens the built-in data's validation, by a key that a user's class may lack.
+        plain = [each for each in overrides if key_of(each) != "debug"] + ["~debug"]
+        if "val_max_tokens" not in compose_with_hydra(plain, sources, inherited).data:
+            with open_dict(config):
+                config.data.pop("val_max_tokens", None)
     keep_overridden_length(config, list(map(key_of, overrides)))
     return config, choices
 
