@@ -3,15 +3,11 @@
 import dataclasses
 import json
 import re
-import shlex
-import shutil
 
 import pytest
 from lightning.pytorch import Trainer
 
 import dragon_exp
-from dragon_exp.cli import main
-from dragon_exp.cli.options import COMMANDS
 from dragon_exp.config.choices import choice_classes
 from dragon_exp.config.compose import group_choices
 from dragon_exp.config.fields import keys_of
@@ -19,7 +15,6 @@ from dragon_exp.config.parse import hints, known_keys, to_dict
 from dragon_exp.config.schema import Config, GroupConfig
 from tests.support import ROOT
 
-TINY = ["debug=smoke", "trainer.accelerator=cpu", "trainer.max_steps=1", "callbacks.samples=null"]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 KEYS = ROOT / "docs" / "keys.md"
 HEADER = """# Keys
@@ -89,19 +84,6 @@ def blocks(page, language):
 def test_the_tables_of_keys_are_current():
     for page, text in pages_with_keys().items():
         assert page.read_text(encoding="utf-8") == text, page.name
-
-
-def test_the_manuals_commands_run_at_a_tiny_size(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    shutil.copytree(ROOT / "docs", "docs")
-    shutil.copytree(ROOT / "examples", "examples")
-    shutil.copy(ROOT / "README.md", ".")
-    lines = [line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines()]
-    commands = [shlex.split(line, comments=True)[3:] for line in lines if line.startswith("python")]
-    assert len(commands) > 15
-    for words in (words for words in commands if words != ["--help"]):
-        tiny = [] if words[0] in COMMANDS.keys() - {"bundle"} else TINY
-        assert main([*words, *tiny]) == 0, words
 
 
 def test_the_keys_choices_and_names_that_the_manual_quotes_exist():

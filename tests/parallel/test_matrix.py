@@ -1,4 +1,8 @@
-"""Every layout gives the one-process result. docs/parallel.md prints this matrix."""
+"""Every layout gives the one-process result.
+
+Each run takes 12 steps in fp32, with dropout, a clip that binds, accumulation, unevenly masked
+rows, and a validation set that does not divide among the ranks.
+"""
 
 import pytest
 
