@@ -78,7 +78,7 @@ def write_quoted_files(page, folder):
     (folder / "sums.jsonl").write_text("".join(json.dumps(each) + "\n" for each in sums))
 
 
-@pytest.mark.parametrize("page", filter(commands, PAGES), ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", [*filter(commands, PAGES)], ids=lambda page: page.stem)
 def test_the_commands_run(page, files, tmp_path, monkeypatch):
     home = shutil.copytree(files, tmp_path / "home", symlinks=True)
     monkeypatch.chdir(home)
