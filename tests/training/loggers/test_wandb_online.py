@@ -227,8 +227,10 @@ def test_a_run_that_was_deleted_on_the_server_is_sent_again_whole(lab, server, m
 
 @pytest.mark.slow  # the client asks every 15 s
 def test_the_stop_button_saves_the_run(lab, server):
+    # With a row in each step, the client's question would wait behind a queue of them.
+    long = ["trainer.max_steps=100000", "trainer.max_time=90", "trainer.val_every=0"]
     with at_step(lab, 5, lambda _: setattr(server, "stops_runs", True)) as pause:
-        run = lab.train(*WANDB, *pause, "trainer.max_steps=100000", "trainer.max_time=60")
+        run = lab.train(*WANDB, *pause, *long, "trainer.log_every=100")
     assert run.summary["stop_reason"] == "SIGINT"
     assert assert_whole(server, run).exit_codes == [0]
 
