@@ -7,7 +7,7 @@ BIN := .venv/bin
 .PHONY: run test test-all lint install
 
 run: .venv/runnable
-	$(BIN)/python -m dragon_exp $(or $(ARGS),experiment=first_run)
+	$(BIN)/python -m dragon_exp $(or $(ARGS),experiment=first_run 'callbacks.samples.prompt=def ')
 
 test: install
 	$(BIN)/python -m pytest -n 2 -m "not slow" $(ARGS)

@@ -30,4 +30,4 @@ trainer:
 callbacks:
   samples:
     tokens: 160
-    temperature: 0.6
+    temperature: 0.7
