@@ -79,9 +79,8 @@ def fit_on_ranks(job: Job, signals: Signals) -> None:
 def watch_ranks(job: Job, signals: Signals, slot: Slot) -> Generator[list[Connection], None, None]:
     """Run a job, yielding the pipes to wait on, so that one loop can watch several jobs."""
     context, processes, pipes = start_fork_server(), [], []
-    slot = Slot(
-        slot.jobs, {**os.environ, **slot.env}
-    )  # the server has the environment of its start
+    # The server has only the environment of its own start.
+    slot = Slot(slot.jobs, {**os.environ, **slot.env})
     stdout_to_stderr = sys.stdout is sys.stderr  # as under --json
     with tempfile.TemporaryDirectory(prefix="dragon_exp-") as folder:
         # torch's store retries for ever on a full disk, so find that out first.

@@ -22,6 +22,10 @@ class SizedModel(ModelConfig):
                 "which is twice model.n_head, since each head rotates pairs."
             )
 
+    def check_at_most(self, key: str, limit: str) -> None:
+        if self.is_set(key) and getattr(self, key) > (most := getattr(self, limit)):
+            raise UsageError(f"model.{key} can be at most model.{limit}, which is {most}.")
+
 
 @dataclass
 class GptConfig(SizedModel):
@@ -53,10 +57,7 @@ class GptConfig(SizedModel):
 
     def check(self, config: Config) -> None:
         self.check_rotary_pairs("n_embd")
-        if self.shifted_heads > self.n_head:
-            raise UsageError(
-                f"model.shifted_heads can be at most model.n_head, which is {self.n_head}."
-            )
+        self.check_at_most("shifted_heads", "n_head")
 
 
 @dataclass

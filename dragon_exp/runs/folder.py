@@ -17,7 +17,7 @@ from dragon_exp.config.paths import user_path
 from dragon_exp.config.schema import Config
 from dragon_exp.config.sections import RunConfig
 from dragon_exp.config.yaml_files import read_yaml
-from dragon_exp.errors import UsageError
+from dragon_exp.errors import UsageError, errors_prefixed
 from dragon_exp.runs import slurm
 from dragon_exp.runs.files import read_json, write_json, write_text
 
@@ -164,10 +164,8 @@ class RunFolder:
     def config(self) -> Config:
         if not (raw := read_yaml(self.config_file)):
             raise UsageError(f"{self.config_file} is empty. Restore it, or choose another run.dir.")
-        try:
+        with errors_prefixed(f"Cannot read {self.config_file}"):
             return parse(unescaped(raw))
-        except UsageError as error:
-            raise UsageError(f"Cannot read {self.config_file}: {error}") from None
 
     def spec(self) -> dict[str, Any]:
         return _read_versioned(self.spec_file, "run_format", RUN_FORMAT, self.path)

@@ -8,7 +8,7 @@ from typing import Any
 
 from dragon_exp.data.chat.template import ChatTemplate, Message
 from dragon_exp.data.config import TextConfig
-from dragon_exp.errors import UsageError
+from dragon_exp.errors import UsageError, errors_prefixed
 
 _FIELDS = ("messages", "conversations", "conversation")
 KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
@@ -28,10 +28,8 @@ class Conversation:
 
     def pieces(self, template: ChatTemplate) -> Iterator[tuple[str, bool]]:
         """The text in parts, each with whether it is learned."""
-        try:
+        with errors_prefixed(self.where):
             text, spans = template.with_turns(self.messages, self.learned, self.tools)
-        except UsageError as error:
-            raise UsageError(f"{self.where}: {error}") from None
         done = 0
         for start, end in spans:
             start = max(start, done)  # two turns in a row may share a marker

@@ -134,9 +134,8 @@ class DragonConfig(SizedModel):
             raise UsageError(f"{mixer} rotates nothing by model.rope_base. Remove that key.")
         if self.shifted_heads and not is_rotary:
             raise UsageError(f"{mixer} has no shifted keys. Set model.shifted_heads=0.")
-        for key, limit in (("shifted_heads", "n_head"), ("weight_sets", "n_layer")):
-            if self.is_set(key) and getattr(self, key) > (most := getattr(self, limit)):
-                raise UsageError(f"model.{key} can be at most model.{limit}, which is {most}.")
+        self.check_at_most("shifted_heads", "n_head")
+        self.check_at_most("weight_sets", "n_layer")
         if self.mixer == "rwkv8" and self.activation in ("gelu", "silu"):
             raise UsageError(
                 f"{mixer} divides by sums of neurons, which model.activation={self.activation} "
