@@ -92,6 +92,7 @@ def test_the_commands_run(page, files, tmp_path, monkeypatch):
 
 def test_no_block_of_commands_escapes_under_another_name():
     assert [page.name for page in PAGES if blocks(page, "(?:bash|shell)")] == []
+    assert sum(len(commands(page)) for page in PAGES) > 70
 
 
 def test_the_notebook_runs(tmp_path):

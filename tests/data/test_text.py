@@ -105,6 +105,13 @@ def test_the_cache_follows_the_content_and_repairs_itself(tmp_path):
     assert text_of(file, **cache) == "two"
 
 
+def test_a_cache_of_features_inside_the_corpus_is_not_read(tmp_path):
+    (tmp_path / "a.txt").write_text("one")
+    (features := tmp_path / "cache" / "features").mkdir(parents=True)
+    (features / "b.txt").write_text("two")
+    assert text_of(tmp_path, cache_dir=str(tmp_path / "cache")) == "one"
+
+
 def test_memory_does_not_grow_with_the_corpus(tmp_path):
     (file := tmp_path / "large.txt").write_bytes(b"one endless line " * 3_000_000)
     tracemalloc.start()

@@ -1,3 +1,8 @@
+import io
+import sys
+
+import pytest
+from lightning.pytorch import Callback
 from matplotlib.image import imread
 
 from dragon_exp.training.callbacks.curve import text_chart
@@ -27,3 +32,22 @@ def test_the_curve_is_drawn_and_changes_no_result(lab, capsys):
     assert out.count("Training loss, from step 1 to 12:") == 1 and "curve.png" in out
     assert imread(run.path / "curve.png").shape[:2] == (420, 840)
     assert_identical(run, lab.reference())
+
+
+class SeesPicture(Callback):
+    def on_train_batch_start(self, trainer, module, *_):
+        module.log("own/has_picture", float((module.folder.path / "curve.png").exists()))
+
+
+@pytest.mark.parametrize(("every", "steps"), [("5", [6, 7, 8]), ("null", [])])
+def test_every_draws_the_picture_while_the_run_goes_on(lab, every, steps):
+    watcher = f"callbacks.watcher._target_={__name__}.SeesPicture"
+    run = lab.train(watcher, f"callbacks.curve.every={every}", "trainer.max_steps=8")
+    assert [step for step, seen in run.series("own/has_picture").items() if seen] == steps
+
+
+def test_a_terminal_without_utf8_gets_the_chart_in_ascii(lab, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    lab.train("callbacks=curve", "callbacks.samples=null")
+    written = terminal.buffer.getvalue().decode()
+    assert "|#" in written and "\\u" not in written
