@@ -11,6 +11,7 @@ FAMILIES = {
     "dragon": "The authors' Dragon",
     "plus": "dragon_plus",
     "delta": "dragon_delta",
+    "untied": "dragon_delta, untied",
     "gpt": "GPT",
     "llama": "Llama",
 }

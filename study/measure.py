@@ -5,6 +5,7 @@ python -m study.measure {final,speed,recall} SWEEP
 
 import argparse
 import contextlib
+import gc
 import io
 import json
 import statistics
@@ -52,7 +53,10 @@ def sparsity(trained: Any, rows: int = 8) -> dict[str, float]:
 
 
 def generation(trained: Any, context: int, tokens: int) -> dict[str, float | None]:
-    """A token's time after `context` tokens, without the prompt's, and the peak on a GPU."""
+    """A token's time after `context` tokens, without the prompt's time.
+
+    The memory is the peak on a GPU, less what the loaded model takes when it is idle.
+    """
     prompt, on_gpu = held_out_text(trained, context), torch.cuda.is_available()
 
     def seconds(count: int) -> float:
@@ -62,9 +66,11 @@ def generation(trained: Any, context: int, tokens: int) -> dict[str, float | Non
 
     seconds(2 * tokens)  # compiles
     if on_gpu:
+        gc.collect()
         torch.cuda.reset_peak_memory_stats()
+        idle = torch.cuda.memory_allocated()
     long, short = (min(seconds(count) for _ in range(2)) for count in (2 * tokens, tokens))
-    peak = torch.cuda.max_memory_allocated() / 2**20 if on_gpu else None
+    peak = (torch.cuda.max_memory_allocated() - idle) / 2**20 if on_gpu else None
     return {"context": context, "ms": (long - short) / tokens * 1e3, "peak_mb": peak}
 
 

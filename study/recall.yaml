@@ -1,4 +1,4 @@
-# Associative recall for the smallest model of each family, near and far: 20 jobs.
+# Associative recall for the smallest model of each family, near and far: 24 jobs.
 defaults:
   - config
   - _self_
@@ -6,7 +6,7 @@ defaults:
 hydra:
   sweeper:
     params:
-      experiment: dragon_1m,plus_1m,delta_1m,gpt_1m,llama_1m
+      experiment: dragon_1m,plus_1m,delta_1m,untied_1m,gpt_1m,llama_1m
       data: recall
       data.pairs: 16,64
       data.distance: 0,256

@@ -1,12 +1,12 @@
-"""Print the study's tables as Markdown, and draw its picture, from the files in results/.
+"""Print the study's tables as Markdown, and draw its two pictures, from the files in results/.
 
-python -m study.report PICTURE.png
+python -m study.report FOLDER
 """
 
 import argparse
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,10 +14,10 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from dragon_exp.compare.scaling import FEWEST_SIZES, power_law
-from study.families import FAMILIES, FOLDER, PRESETS, read
+from study.families import FAMILIES, FOLDER, SIZES, read
 
 COSTS = {"parameters": "Parameters", "flops": "FLOPs", "seconds": "Seconds"}
-Rows = Iterator[Sequence[object]]
+Cell = tuple[str, str, str]  # its family, its column's heading and its text
 
 
 class Point(NamedTuple):
@@ -34,25 +34,44 @@ class Point(NamedTuple):
         return statistics.mean(self.losses)
 
 
-Corpus = dict[str, list[Point]]  # by family, from small to large
+Curves = dict[tuple[str, str], list[Point]]  # by corpus and family, from small to large
 
 
-def read_points(results: Path) -> dict[str, Corpus]:
+def _size(record: dict[str, Any]) -> str:
+    return record["preset"].split("_")[1]
+
+
+def _family(record: dict[str, Any]) -> str:
+    return record["preset"].split("_")[0]
+
+
+def _label(record: dict[str, Any]) -> str:
+    return f"{SIZES[_size(record)] / 1e6:.2g}M"
+
+
+def _records(file: Path) -> list[dict[str, Any]]:
+    """In the order of the tables' columns, whatever order the runs ended in."""
+    fields = ("corpus", "seed", "pairs", "distance")
+    return sorted(read(file), key=lambda x: (SIZES[_size(x)], *(x.get(key) for key in fields)))
+
+
+def read_curves(results: Path) -> Curves:
     rates = {each["preset"]: each["tokens_per_second"] for each in read(results / "speed.jsonl")}
     groups = defaultdict(list)
-    for record in sorted(read(results / "final.jsonl"), key=lambda record: record["seed"]):
+    for record in _records(results / "final.jsonl"):
         groups[record["corpus"], record["preset"]].append(record)
     if not groups or {preset for _, preset in groups} - rates.keys():
         raise SystemExit(
             f"{results} needs final.jsonl, and a line in speed.jsonl for each of its models. "
             "Run those sweeps, and then python -m study.measure."
         )
-    corpora: dict[str, Corpus] = defaultdict(lambda: defaultdict(list))
-    for corpus, preset in sorted(groups, key=lambda key: (key[0], PRESETS.index(key[1]))):
-        first, losses = groups[corpus, preset][0], [x["loss"] for x in groups[corpus, preset]]
+    curves = defaultdict(list)
+    for (corpus, preset), records in groups.items():
+        first, losses = records[0], [record["loss"] for record in records]
         costs = first["parameters"], first["flops"], first["tokens"] / rates[preset]
-        corpora[corpus][preset.split("_")[0]].append(Point(*costs, losses, first))
-    return corpora
+        curves[corpus, _family(first)].append(Point(*costs, losses, first))
+    order = [(corpus, family) for corpus in ("prose", "code") for family in FAMILIES]
+    return {key: curves[key] for key in order if key in curves}
 
 
 def loss_at(points: Sequence[Point], cost: str, budget: float) -> float | None:
@@ -63,113 +82,118 @@ def loss_at(points: Sequence[Point], cost: str, budget: float) -> float | None:
     return None
 
 
-def _table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    lines = [header, ["---"] * len(header), *rows]
-    return f"### {title}\n\n" + "".join(f"| {' | '.join(map(str, x))} |\n" for x in lines)
+def table(cells: Iterator[Cell]) -> str:
+    """A row for each family. The columns are in the order in which they first come."""
+    texts = {(family, column): text for family, column, text in cells}
+    columns = list(dict.fromkeys(column for _, column in texts))
+    lines = [["Family", *columns], ["---"] * (len(columns) + 1)]
+    for family, name in FAMILIES.items():
+        if any(row := [texts.get((family, column), "") for column in columns]):
+            lines.append([name, *row])
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
-def _model(preset: str) -> list[str]:
-    family, size = preset.split("_")
-    return [FAMILIES[family], size.upper()]
+def _by_size(curves: Curves, text: Callable[[Point], str]) -> Iterator[Cell]:
+    for (corpus, family), points in curves.items():
+        yield from ((family, f"{corpus.title()}, {_label(x.first)}", text(x)) for x in points)
 
 
-def _each(corpus: Corpus) -> Iterator[tuple[list[str], Point]]:
-    points = (point for points in corpus.values() for point in points)
-    for point in sorted(points, key=lambda point: PRESETS.index(point.first["preset"])):
-        yield _model(point.first["preset"]), point
+def _loss(point: Point) -> str:
+    spread = f" ± {statistics.stdev(point.losses):.3f}" if len(point.losses) > 1 else ""
+    return f"{point.loss:.3f}{spread}"
 
 
-def _losses(corpus: Corpus) -> Rows:
-    for model, point in _each(corpus):
-        spread = f" ± {statistics.stdev(point.losses):.3f}" if len(point.losses) > 1 else ""
-        costs = f"{point.flops:.2e}", f"{point.seconds:.1f}"
-        yield [*model, f"{point.loss:.3f}{spread}", len(point.losses), *costs]
+def _active(point: Point) -> str:
+    shares = point.first.get("sparsity")
+    return f"{shares['x']:.0%}, {shares['g']:.1%}" if shares else ""
 
 
-def _at_equal(corpus: Corpus, cost: str) -> Rows:
-    """The budgets are what the sizes of dragon_delta and of the GPT took."""
-    for budget in sorted(getattr(x, cost) for key in ("delta", "gpt") for x in corpus.get(key, ())):
-        losses = [loss_at(points, cost, budget) for points in corpus.values()]
-        if sum(loss is not None for loss in losses) > 1:
-            yield [f"{budget:.3g}", *("" if loss is None else f"{loss:.3f}" for loss in losses)]
+def _costs(curves: Curves) -> Iterator[Cell]:
+    for (_, family), points in curves.items():
+        for point in points:
+            text = f"{point.flops / 1e15:.{int(point.flops < 1e16)}f}, {point.seconds:,.0f} s"
+            yield family, _label(point.first), text
 
 
-def _laws(corpus: Corpus) -> Rows:
-    for family, points in corpus.items():
+def _at_equal(curves: Curves) -> Iterator[Cell]:
+    """The budget is the least that any family's largest model took."""
+    for cost, unit, scale in (("flops", "PFLOP", 1e15), ("seconds", "s", 1)):
+        budget = min(getattr(points[-1], cost) for points in curves.values())
+        for (corpus, family), points in curves.items():
+            loss = loss_at(points, cost, budget)
+            column = f"{corpus.title()}, {budget / scale:.3g} {unit}"
+            yield family, column, "–" if loss is None else f"{loss:.3f}"
+
+
+def _exponents(curves: Curves) -> Iterator[Cell]:
+    for (corpus, family), points in curves.items():
         if len(points) >= FEWEST_SIZES:
             law = power_law([(point.parameters, point.loss) for point in points])
-            interval = "{:.3f} to {:.3f}".format(*law["exponent_interval"])
-            yield [FAMILIES[family], f"{law['exponent']:.3f}", interval]
+            text = "{:.3f} ({:.3f} to {:.3f})".format(law["exponent"], *law["exponent_interval"])
+            yield family, corpus.title(), text
 
 
-def _beyond(corpus: Corpus) -> Rows:
-    for model, point in _each(corpus):
-        if windows := point.first.get("by_position"):
-            yield [*model, *(f"{windows[index]:.3f}" for index in (0, 1, -1))]
+def _generation(results: Path) -> Iterator[Cell]:
+    for record in _records(results / "speed.jsonl"):
+        for each in record["generation"]:
+            memory = f", {each['peak_mb']:,.0f} MiB" if each["peak_mb"] else ""
+            column = f"{_label(record)}, after {each['context']:,}"
+            yield _family(record), column, f"{each['ms']:.2f} ms{memory}"
 
 
-def _sparsity(corpus: Corpus) -> Rows:
-    for model, point in _each(corpus):
-        if shares := point.first.get("sparsity"):
-            yield [*model, f"{shares['x']:.1%}", f"{shares['g']:.1%}"]
+def _recall(results: Path) -> Iterator[Cell]:
+    for each in _records(results / "recall.jsonl"):
+        column = f"{each['pairs']} pairs, {each['distance']} between"
+        yield _family(each), column, f"{each['accuracy']:.2f}"
 
 
-def loss_tables(name: str, corpus: Corpus) -> Iterator[str]:
-    header = ["Model", "Size", "Loss", "Seeds", "FLOPs", "Seconds"]
-    yield _table(f"{name}: equal parameters and tokens", header, _losses(corpus))
-    for cost in ("flops", "seconds"):
-        header = [COSTS[cost], *map(FAMILIES.__getitem__, corpus)]
-        yield _table(f"{name}: equal {COSTS[cost]}", header, _at_equal(corpus, cost))
-    yield _table(f"{name}: loss = a · parameters^b", ["Model", "b", "95% interval"], _laws(corpus))
-    header = ["Model", "Size", "First window", "Second", "Last"]
-    yield _table(f"{name}: beyond the training length", header, _beyond(corpus))
-    yield _table(f"{name}: active neurons", ["Model", "Size", "x", "g"], _sparsity(corpus))
+def tables(results: Path = FOLDER / "results") -> dict[str, str]:
+    curves = read_curves(results)
+    cells = {
+        "Loss at equal parameters and tokens": _by_size(curves, _loss),
+        "A run's PFLOP and seconds": _costs(curves),
+        "Loss at equal FLOPs and at equal seconds": _at_equal(curves),
+        "b in loss = a · parameters^b, with its 95% interval": _exponents(curves),
+        "Recall": _recall(results),
+        "A generated token": _generation(results),
+        "The shares of x and of g that are not zero": _by_size(curves, _active),
+    }
+    return {title: table(each) for title, each in cells.items()}
 
 
-def generation_table(results: Path) -> str:
-    def cell(each: dict[str, Any]) -> str:
-        return f"{each['ms']:.2f} ms" + (f", {each['peak_mb']:,.0f} MiB" if each["peak_mb"] else "")
-
-    records = sorted(read(results / "speed.jsonl"), key=lambda x: PRESETS.index(x["preset"]))
-    contexts = [f"After {each['context']:,} tokens" for each in records[0]["generation"]]
-    rows = ([*_model(x["preset"]), *map(cell, x["generation"])] for x in records)
-    return _table("A generated token", ["Model", "Size", *contexts], rows)
-
-
-def recall_table(results: Path) -> str:
-    found: dict[str, dict[tuple[int, int], str]] = defaultdict(dict)
-    for each in sorted(read(results / "recall.jsonl"), key=lambda x: PRESETS.index(x["preset"])):
-        found[each["preset"]][each["pairs"], each["distance"]] = f"{each['accuracy']:.2f}"
-    tasks = sorted({task for row in found.values() for task in row})
-    header = [f"{pairs} pairs, {distance} between" for pairs, distance in tasks]
-    rows = ([*_model(name), *(row.get(task, "") for task in tasks)] for name, row in found.items())
-    return _table("Recall", ["Model", "Size", *header], rows)
-
-
-def draw(corpora: dict[str, Corpus], file: Path) -> None:
-    figure = Figure(figsize=(11, 3.2 * len(corpora)), dpi=110, layout="constrained")
-    rows = figure.subplots(len(corpora), len(COSTS), sharey="row", squeeze=False)
-    for (name, corpus), panels in zip(corpora.items(), rows, strict=True):
-        for (cost, label), panel in zip(COSTS.items(), panels, strict=True):
-            for family, points in corpus.items():
-                x, y = [getattr(point, cost) for point in points], [point.loss for point in points]
-                panel.plot(x, y, marker="o", label=FAMILIES[family])
-            panel.set(xscale="log", xlabel=label)
+def draw(curves: Curves, folder: Path) -> None:
+    """study.png has the loss against each cost, and study_length.png the loss along a long row."""
+    corpora = list(dict.fromkeys(corpus for corpus, _ in curves))
+    scaling = Figure(figsize=(11, 3.2 * len(corpora)), dpi=110, layout="constrained")
+    length = Figure(figsize=(11, 3.6), dpi=110, layout="constrained")
+    rows = scaling.subplots(len(corpora), len(COSTS), sharey="row", squeeze=False)
+    [along] = length.subplots(1, len(corpora), squeeze=False)
+    for (corpus, family), points in curves.items():
+        index, loss = corpora.index(corpus), f"Loss on {corpus}, nats a byte"
+        color = f"C{list(FAMILIES).index(family)}"
+        style = {"marker": "o", "label": FAMILIES[family], "color": color}
+        for (cost, label), panel in zip(COSTS.items(), rows[index], strict=True):
+            panel.plot([getattr(x, cost) for x in points], [x.loss for x in points], **style)
+            panel.set(xscale="log", xlabel=label, ylabel=loss if cost == "parameters" else "")
+        windows = points[-1].first.get("by_position", [])
+        along[index].plot(range(1, len(windows) + 1), windows, **style)
+        along[index].set(xlabel="Position, in training rows", ylabel=loss)
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, figure in (("study", scaling), ("study_length", length)):
+        for panel in figure.axes:
             panel.grid(color="#e9ecef")
-        panels[0].set_ylabel(f"Loss on {name}, nats a byte")
-    rows[0, 0].legend(frameon=False)
-    figure.savefig(file)
+        names = figure.axes[0].get_legend_handles_labels()
+        figure.legend(*names, loc="outside upper center", ncols=len(FAMILIES), frameon=False)
+        figure.savefig(folder / f"{name}.png")
 
 
-def report(picture: Path, results: Path = FOLDER / "results") -> None:
-    corpora = read_points(results)
-    for name, corpus in corpora.items():
-        print(*loss_tables(name, corpus), sep="\n")
-    print(generation_table(results), recall_table(results), sep="\n")
-    draw(corpora, picture)
+def report(folder: Path, results: Path = FOLDER / "results") -> None:
+    for title, text in tables(results).items():
+        print(f"### {title}\n\n{text}")
+    draw(read_curves(results), folder)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m study.report", description=__doc__.split("\n")[0])
-    parser.add_argument("picture", type=Path, help="a PNG file to write")
-    report(parser.parse_args().picture)
+    parser.add_argument("folder", type=Path, help="gets study.png and study_length.png")
+    report(parser.parse_args().folder)

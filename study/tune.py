@@ -18,6 +18,7 @@ import dragon_exp
 from study.families import FOLDER, PRESETS, SIZES, TRANSFORMERS, append, read
 
 STEPS = 1024  # a third of a reported run
+UNSHARED = (*TRANSFORMERS, "untied")  # each layer has its own weights, so width costs depth
 Knobs = dict[str, tuple[float, float]]
 
 
@@ -40,7 +41,7 @@ def _small_search(family: str, size: str) -> tuple[Setting, Knobs]:
     if family == "dragon":  # the authors' has no shifted keys, and one weight set
         base, others = (65536.0, (1024.0, 2.0**22)) if is_smallest else (1024.0, (128.0, 8192.0))
         start, first = start._replace(shifted=0, rope_base=base), {"rope_base": others}
-    elif family not in TRANSFORMERS and not is_smallest:
+    elif family not in UNSHARED and not is_smallest:
         first = {"sets": (2, 3)}
     return start, first | {
         "rate": (start.rate / 2, start.rate * 2),
@@ -61,10 +62,13 @@ def keys_of(preset: str, setting: Setting) -> dict[str, float]:
     (family, size), width, heads = preset.split("_"), setting.width, setting.heads
     hidden = SIZES[size] - 2 * 256 * width  # all but the embedding and the head
     model: dict[str, float] = {"n_embd": width, "n_head": heads}
+    layers = round(hidden / (12 * width**2))
     if family in TRANSFORMERS:
-        layers = round(hidden / (12 * width**2))
         neurons = (hidden / layers / width - 4 * width) / (2 if family == "gpt" else 3)
         model |= {"n_layer": layers, "n_neurons": 8 * round(neurons / 8)}
+    elif family == "untied":
+        neurons = 2 * heads * round(hidden / (3 * width * layers) / (2 * heads))
+        model |= {"n_layer": layers, "weight_sets": layers, "n_neurons": neurons}
     else:
         neurons = hidden / (3 * width * setting.sets)
         model |= {"n_neurons": 8 * heads * round(neurons / (8 * heads))}

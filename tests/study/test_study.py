@@ -12,7 +12,7 @@ from dragon_exp.cli import main
 from dragon_exp.launch.check_config import check_config
 from dragon_exp.models.build import meta_model
 from study import corpora, measure, report, tune
-from study.families import FAMILIES, SIZES, append, read
+from study.families import FAMILIES, PRESETS, SIZES, append, read
 from study.llama import Llama
 from tests.support import ROOT, sentence
 
@@ -121,7 +121,7 @@ def test_a_loss_between_two_sizes_is_on_their_power_law():
 def test_the_sweeps_are_measured_and_reported(study, capsys):
     results = study / "new"
     with pytest.raises(SystemExit, match="needs final"):
-        report.report(study / "study.png", results)
+        report.report(study, results)
     for kind, keys in {
         "final": ["data=prose_test", "seed=0", *TINY],
         "speed": [*TINY, "trainer.log_every=1"],
@@ -132,30 +132,38 @@ def test_the_sweeps_are_measured_and_reported(study, capsys):
         for _ in range(2):
             measure.measure_all(kind, study.parent / "outputs" / kind, results)
         assert len(read(results / f"{kind}.jsonl")) == 3
-    [delta], [gpt], [llama] = report.read_points(results)["prose"].values()
+    [delta], [gpt], [llama] = report.read_curves(results).values()
     assert delta.first["sparsity"] == pytest.approx({"x": 0.5, "g": 0.22}, abs=0.07)
     assert llama.first["by_position"] == pytest.approx([math.log(256)] * 8, abs=0.2)
     assert llama.flops == pytest.approx(gpt.flops + 32 * 6 * 16 * 32, rel=0.02)  # a third matrix
     capsys.readouterr()
-    report.report(study / "study.png", results)
+    report.report(study / "images", results)
     printed = capsys.readouterr().out
-    assert f"| GPT | 1M | {gpt.loss:.3f} | 1 |" in printed and "2 pairs, 0 between" in printed
-    assert (study / "study.png").read_bytes().startswith(b"\x89PNG")
+    assert f"| GPT | {gpt.loss:.3f} |" in printed and "2 pairs, 0 between" in printed
+    for name in ("study", "study_length"):
+        assert (study / f"images/{name}.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_the_report_has_means_budgets_and_exponents(tmp_path, capsys):
-    for family, cost in (("delta", 4), ("gpt", 1)):
-        for size, parameters in SIZES.items():
-            name, flops = {"preset": f"{family}_{size}"}, cost * parameters
-            append(
-                tmp_path / "speed.jsonl",
-                name | {"tokens_per_second": 1e7 / flops, "generation": []},
-            )
-            for seed in (0, 1):
+def test_the_report_has_means_budgets_and_exponents(tmp_path):
+    for family, cost in (("gpt", 1), ("delta", 4), ("dragon", 40)):
+        for size, parameters in reversed(SIZES.items()):
+            name, flops = {"preset": f"{family}_{size}"}, cost * parameters * 1e9
+            speed = {"tokens_per_second": 1e16 / flops, "generation": []}
+            append(tmp_path / "speed.jsonl", name | speed)
+            for seed in (1, 0):
                 record = {"corpus": "code", "seed": seed, "parameters": parameters, "flops": flops}
                 loss = (parameters / SIZES["1m"]) ** -0.1 * (0.99, 1.01)[seed]
                 append(tmp_path / "final.jsonl", name | record | {"tokens": 100, "loss": loss})
-    report.report(tmp_path / "study.png", tmp_path)
-    printed = capsys.readouterr().out
-    assert "| dragon_delta | 1M | 1.000 ± 0.014 | 2 | 3.41e+06 | 34.1 |" in printed
-    assert f"| 34.1 | 1.000 | {4**-0.1:.3f} |" in printed and "| GPT | -0.100 |" in printed
+    losses, costs, equal, exponents, *_ = report.tables(tmp_path).values()
+    assert losses.startswith("| Family | Code, 0.85M | Code, 4.8M | Code, 25M |")
+    assert "| dragon_delta | 1.000 ± 0.014 |" in losses and "| GPT | -0.100 (" in exponents
+    assert "| dragon_delta | 3.4, 34 s | 19, 194 s | 102, 1,017 s |" in costs
+    delta = f"{(SIZES['25m'] / 4 / SIZES['1m']) ** -0.1:.3f}"  # a quarter of the largest GPT's size
+    assert equal.startswith("| Family | Code, 25.4 PFLOP | Code, 254 s |")
+    assert f"| The authors' Dragon | – | – |\n| dragon_delta | {delta} | {delta} |" in equal
+
+
+@pytest.mark.parametrize("kind", measure.SWEEPS)
+def test_each_sweep_has_every_family(kind):
+    listed = OmegaConf.load(STUDY / f"{kind}.yaml").hydra.sweeper.params.experiment
+    assert listed.replace(" ", "").split(",") == PRESETS[: 6 if kind == "recall" else None]
