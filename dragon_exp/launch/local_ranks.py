@@ -18,7 +18,7 @@ from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import cache
-from multiprocessing import forkserver
+from multiprocessing import forkserver, util
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -167,6 +167,8 @@ def _rank_main(
                 ranks = Ranks.join(job.layout, rank, rank, address, minutes)
             fit(job, ranks, signals)
             ranks.wait_for_all()  # a rank that left early would cut the last messages short
+            # os._exit skips these, and Python would then warn that a library's locks were leaked.
+            util._run_finalizers(0)  # type: ignore[attr-defined]
         except BaseException as error:
             failure = Failure(time.time(), describe_failure(error, None if is_alone else rank))
         with suppress(OSError):

@@ -58,6 +58,18 @@ def test_max_time_stops_after_some_progress(lab, shared_lab):
     assert_same_result(lab.train("trainer.max_time=1h"), shared_lab.reference())
 
 
+def test_a_lock_that_a_library_keeps_is_not_reported_as_leaked(lab):
+    """tqdm keeps one, and torch.compile uses tqdm."""
+    (lab.folder / "locking.py").write_text(
+        "import lightning, multiprocessing\n"
+        "LOCK = multiprocessing.Lock()\n"
+        "class Nothing(lightning.Callback): ...\n"
+    )
+    process = lab.start("parallel=ddp", "+callbacks.mine._target_=locking.Nothing")
+    output = process.communicate()[0]
+    assert process.returncode == 0 and "leaked" not in output, output
+
+
 def started(lab, *overrides, **options):
     """The command once it trains, with every process under it."""
     process = lab.start(*ENDLESS, *overrides, start_new_session=True, **options)
