@@ -111,8 +111,9 @@ def _active(point: Point) -> str:
 def _costs(curves: Curves) -> Iterator[Cell]:
     for (_, family), points in curves.items():
         for point in points:
-            text = f"{point.flops / 1e15:.{int(point.flops < 1e16)}f}, {point.seconds:,.0f} s"
-            yield family, _label(point.first), text
+            pflop = point.flops / 1e15
+            decimals = 1 if pflop < 10 else 0
+            yield family, _label(point.first), f"{pflop:.{decimals}f}, {point.seconds:,.0f} s"
 
 
 def _at_equal(curves: Curves) -> Iterator[Cell]:
@@ -147,8 +148,7 @@ def _recall(results: Path) -> Iterator[Cell]:
         yield _family(each), column, f"{each['accuracy']:.2f}"
 
 
-def tables(results: Path = FOLDER / "results") -> dict[str, str]:
-    curves = read_curves(results)
+def tables(curves: Curves, results: Path) -> dict[str, str]:
     cells = {
         "Loss at equal parameters and tokens": _by_size(curves, _loss),
         "A run's PFLOP and seconds": _costs(curves),
@@ -188,9 +188,10 @@ def draw(curves: Curves, folder: Path) -> None:
 
 
 def report(folder: Path, results: Path = FOLDER / "results") -> None:
-    for title, text in tables(results).items():
+    curves = read_curves(results)
+    for title, text in tables(curves, results).items():
         print(f"### {title}\n\n{text}")
-    draw(read_curves(results), folder)
+    draw(curves, folder)
 
 
 if __name__ == "__main__":

@@ -18,7 +18,6 @@ import dragon_exp
 from study.families import FOLDER, PRESETS, SIZES, TRANSFORMERS, append, read
 
 STEPS = 1024  # a third of a reported run
-UNSHARED = (*TRANSFORMERS, "untied")  # each layer has its own weights, so width costs depth
 Knobs = dict[str, tuple[float, float]]
 
 
@@ -41,7 +40,7 @@ def _small_search(family: str, size: str) -> tuple[Setting, Knobs]:
     if family == "dragon":  # the authors' has no shifted keys, and one weight set
         base, others = (65536.0, (1024.0, 2.0**22)) if is_smallest else (1024.0, (128.0, 8192.0))
         start, first = start._replace(shifted=0, rope_base=base), {"rope_base": others}
-    elif family not in UNSHARED and not is_smallest:
+    elif family in ("plus", "delta") and not is_smallest:
         first = {"sets": (2, 3)}
     return start, first | {
         "rate": (start.rate / 2, start.rate * 2),

@@ -154,7 +154,8 @@ def test_the_report_has_means_budgets_and_exponents(tmp_path):
                 record = {"corpus": "code", "seed": seed, "parameters": parameters, "flops": flops}
                 loss = (parameters / SIZES["1m"]) ** -0.1 * (0.99, 1.01)[seed]
                 append(tmp_path / "final.jsonl", name | record | {"tokens": 100, "loss": loss})
-    losses, costs, equal, exponents, *_ = report.tables(tmp_path).values()
+    curves = report.read_curves(tmp_path)
+    losses, costs, equal, exponents, *_ = report.tables(curves, tmp_path).values()
     assert losses.startswith("| Family | Code, 0.85M | Code, 4.8M | Code, 25M |")
     assert "| dragon_delta | 1.000 ± 0.014 |" in losses and "| GPT | -0.100 (" in exponents
     assert "| dragon_delta | 3.4, 34 s | 19, 194 s | 102, 1,017 s |" in costs
