@@ -9,7 +9,7 @@ import gc
 import io
 import json
 import statistics
-import time
+import timeit
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ import dragon_exp
 from dragon_exp.cli import main as command
 from dragon_exp.runs.folder import RunFolder
 from dragon_exp.runs.rows import read_rows
-from study.families import FOLDER, SIZES, TRANSFORMERS, append, read
+from study.families import FAMILIES, FOLDER, SIZES, TRANSFORMERS, append, read
 
 WINDOWS = 8  # the longest text, in training rows
 Record = dict[str, Any]
@@ -52,26 +52,32 @@ def sparsity(trained: Any, rows: int = 8) -> dict[str, float]:
     return {"x": x / count, "g": g / count}
 
 
+def _peak_mb(call: Callable[[], None]) -> float:
+    """The most that `call` adds to the GPU's tensors."""
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
+    idle = torch.cuda.memory_allocated()
+    call()
+    return (torch.cuda.max_memory_allocated() - idle) / 2**20
+
+
 def generation(trained: Any, context: int, tokens: int) -> dict[str, float | None]:
-    """A token's time after `context` tokens, without the prompt's time.
+    """A token's time after `context` tokens, without the prompt's time, and a GPU's memory."""
+    prompt = held_out_text(trained, context)
 
-    The memory is the peak on a GPU, less what the loaded model takes when it is idle.
-    """
-    prompt, on_gpu = held_out_text(trained, context), torch.cuda.is_available()
-
-    def seconds(count: int) -> float:
-        start = time.perf_counter()
+    def write(count: int) -> None:
         trained.generate(prompt, count, ignore_eos=True, window=context + 2 * tokens)
-        return time.perf_counter() - start
 
-    seconds(2 * tokens)  # compiles
-    if on_gpu:
-        gc.collect()
-        torch.cuda.reset_peak_memory_stats()
-        idle = torch.cuda.memory_allocated()
-    long, short = (min(seconds(count) for _ in range(2)) for count in (2 * tokens, tokens))
-    peak = (torch.cuda.max_memory_allocated() - idle) / 2**20 if on_gpu else None
-    return {"context": context, "ms": (long - short) / tokens * 1e3, "peak_mb": peak}
+    def least_seconds(count: int) -> float:
+        """A quick call is timed more often, since noise is a larger part of it."""
+        timer = timeit.Timer(lambda: write(count))
+        first = timer.timeit(1)
+        return min(first, *timer.repeat(7 if first < 0.15 else 1, number=1))
+
+    write(2 * tokens)  # compiles
+    peak = _peak_mb(lambda: write(2 * tokens)) if torch.cuda.is_available() else None
+    seconds = least_seconds(2 * tokens) - least_seconds(tokens)
+    return {"context": context, "ms": seconds / tokens * 1e3, "peak_mb": peak}
 
 
 def flops_per_token(config: Any, parameters: int) -> int:
@@ -132,6 +138,8 @@ def measure_all(kind: str, sweep: Path, results: Path = FOLDER / "results") -> N
         raise SystemExit(f"{sweep} has no finished run. Give the folder of the sweep {kind}.yaml.")
     for run in finished:
         config, parameters = run.config(), run.spec()["model"]["parameters"]
+        if not set(config.run.tags[:1]) & set(FAMILIES):
+            raise SystemExit(f"{run.path} is no run of the study. Give a sweep of its presets.")
         size = min(SIZES, key=lambda name: abs(SIZES[name] - parameters))
         name = {"preset": f"{config.run.tags[0]}_{size}"} | identify(config)
         if not any(name.items() <= record.items() for record in read(file)):

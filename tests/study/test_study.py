@@ -144,6 +144,13 @@ def test_the_sweeps_are_measured_and_reported(study, capsys):
         assert (study / f"images/{name}.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_a_run_of_another_preset_is_not_measured(study):
+    keys = ["data=prose", "run.dir=other/run", *TINY]
+    dragon_exp.train(dragon_exp.compose(keys, config_dir=STUDY))
+    with pytest.raises(SystemExit, match="no run of the study"):
+        measure.measure_all("final", study.parent / "other", study / "new")
+
+
 def test_the_report_has_means_budgets_and_exponents(tmp_path):
     for family, cost in (("gpt", 1), ("delta", 4), ("dragon", 40)):
         for size, parameters in reversed(SIZES.items()):
