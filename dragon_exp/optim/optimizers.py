@@ -4,7 +4,7 @@ They differ from torch's in what they accept: `lr` and `weight_decay` may be dev
 parameter may be one rank's shard. A parameter without a gradient is left alone, state included.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
 import torch
@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 from dragon_exp.optim.lists import by_device_and_dtype, chunks, flat_chunks
 
 Group = dict[str, Any]
+_STACK_ELEMENTS = 2**23
 
 
 class Shards(Protocol):
@@ -154,29 +155,44 @@ class Muon(AdamW):
         torch._foreach_mul_(buffers, group["momentum"])
         torch._foreach_add_(buffers, gradients)
         _decay(weights, group)
-        taken = set(map(id, parameters))
+        for stack in self._stacks(group, set(map(id, parameters))):
+            for index, change in zip(stack, self._changes([*stack.values()]), strict=True):
+                if self.shards is not None:
+                    change = self.shards.part(group["param_names"][index], change)
+                local(group["params"][index]).sub_(local(change) * group["lr"])
+
+    def _stacks(self, group: Group, taken: set[int]) -> Iterator[dict[int, Tensor]]:
+        """The whole directions, by their index in the group. Those of a stack have one shape."""
+        stacks: dict[torch.Size, dict[int, Tensor]] = {}
         for index, p in enumerate(group["params"]):
             if id(p) not in taken:
                 continue
             direction = p.grad.add(self.state[p]["momentum_buffer"], alpha=group["momentum"])
-            if self.shards is None:
-                change = self._change(direction)
-            else:
-                name = group["param_names"][index]
-                change = self.shards.part(name, self._change(self.shards.whole(name, direction)))
-            local(p).sub_(local(change) * group["lr"])
+            if self.shards is not None:
+                direction = self.shards.whole(group["param_names"][index], direction)
+            stacks.setdefault(direction.shape, {})[index] = direction
+            if len(stacks[direction.shape]) >= stack_size(direction):
+                yield stacks.pop(direction.shape)
+        yield from stacks.values()
 
-    def _change(self, direction: Tensor) -> Tensor:
-        """The update at lr 1. [H, D, n] is H matrices if `per_head`, or else one of H·n columns."""
-        joined = direction.ndim > 2 and not self.per_head
-        matrices = direction.movedim(-2, 0).flatten(1) if joined else direction
+    def _changes(self, directions: list[Tensor]) -> Tensor:
+        """The updates at lr 1. [H, D, n] is H matrices if `per_head`, else one of H·n columns."""
+        stack = torch.stack(directions) if len(directions) > 1 else directions[0][None]
+        joined = stack.ndim > 3 and not self.per_head
+        stack = stack.movedim(-2, 1) if joined else stack
+        matrices = (stack.flatten(2) if joined else stack).squeeze(0)
         rows, columns = matrices.shape[-2:]
         if self.adjust_lr == "original":
             scale = max(1, rows / columns) ** 0.5
         else:
             scale = 0.2 * max(rows, columns) ** 0.5
-        change = orthogonalize(matrices, self.dtype).to(direction.dtype) * scale
-        return change.view(direction.movedim(-2, 0).shape).movedim(0, -2) if joined else change
+        changes = (orthogonalize(matrices, self.dtype).to(stack.dtype) * scale).view(stack.shape)
+        return changes.movedim(1, -2) if joined else changes
+
+
+def stack_size(like: Tensor) -> int:
+    """How many such tensors Muon takes at once. It launches 50 kernels, however small they are."""
+    return max(1, _STACK_ELEMENTS // like.numel()) if like.is_cuda else 1
 
 
 def orthogonalize(matrices: Tensor, dtype: torch.dtype) -> Tensor:

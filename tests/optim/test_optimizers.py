@@ -2,9 +2,11 @@ import pytest
 import torch
 
 from dragon_exp import UsageError
+from dragon_exp.optim import optimizers
 from dragon_exp.optim.build import muon_matrices
 from dragon_exp.optim.config import MuonConfig
 from dragon_exp.optim.optimizers import SGD, AdamW, Muon
+from tests.support import DEVICES
 
 
 def descend(make, shape=(12, 20), steps=6):
@@ -56,6 +58,24 @@ def test_muon_applies_its_polynomial_to_the_singular_values(per_head):
             s = 3.4445 * s - 4.775 * s**3 + 2.0315 * s**5
         expected += (-0.2 * matrix.shape[1] ** 0.5 * (u * s) @ v).float().split(10, dim=1)
     torch.testing.assert_close(weight.detach(), torch.stack(expected), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("per_head", [True, False])
+@pytest.mark.parametrize("device", DEVICES)
+def test_muon_moves_a_matrix_in_a_stack_as_it_would_alone(monkeypatch, device, per_head):
+    if device == "cpu":
+        monkeypatch.setattr(optimizers, "stack_size", lambda _: 2)
+    generator = torch.Generator().manual_seed(0)
+    shapes = [(6, 10), (10, 6), (3, 4, 10), (3, 10, 4), (1, 4, 10)] * 3
+    gradients = [
+        (index + 1) * torch.randn(x, generator=generator) for index, x in enumerate(shapes)
+    ]
+    together, alone = ([torch.zeros(x, device=device) for x in shapes] for _ in range(2))
+    for first, second, gradient in zip(together, alone, gradients, strict=True):
+        first.grad = second.grad = gradient.to(device)
+        muon(lr=1.0, per_head=per_head)([second]).step()
+    muon(lr=1.0, per_head=per_head)(together).step()
+    torch.testing.assert_close(together, alone, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(
