@@ -2,7 +2,8 @@
 
     python -m tests.kernels.compiled 90
 
-The argument is the GPU's compute capability. It fails if a kernel overflows shared memory.
+The argument is the GPU's compute capability. It fails if a kernel overflows shared memory,
+or spills many registers.
 """
 
 import re
@@ -22,6 +23,7 @@ from tests.kernels import token_loop
 from tests.kernels.test_kernel_names import KERNELS
 
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227}  # the most that one program can have
+MOST_SPILLED = 1024  # bytes a thread, on Hopper
 
 
 class Driver:
@@ -55,7 +57,8 @@ def launch_every_kernel():
         both._replace(parts=2, levels=127, coded=True),
     ):
         token_loop.found(case, True, "cpu", autocast=torch.bfloat16)
-    for case in (stock._replace(length=1, p=0, parts=1), both._replace(length=1, p=0, parts=2)):
+    token = both._replace(length=1, p=0, parts=2)
+    for case in (stock._replace(length=1, p=0, parts=1), token, token._replace(width=768)):
         with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
             leaves = token_loop.leaves_of(case, dtype=torch.float32)
             v, operands, state = token_loop.arguments(case, leaves, True)
@@ -86,4 +89,5 @@ if __name__ == "__main__":
             f"{name:28}{registers:>4} registers{spilled:>5} bytes spilled{shared:5.0f} KiB shared"
         )
         assert shared <= SHARED_KIB[capability], name
+        assert capability != 90 or int(spilled) <= MOST_SPILLED, name
     assert {name for name, _ in compiled.values()} == KERNELS

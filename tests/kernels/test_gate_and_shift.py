@@ -137,6 +137,13 @@ def test_deferred_writes_make_one_pass(fused, device, autocast, name):
 
 
 @fast
+@pytest.mark.parametrize("autocast", [None, torch.bfloat16])
+@pytest.mark.parametrize("width", [384, 768])
+def test_a_wide_models_deferred_writes_make_one_pass(fused, device, autocast, width):
+    check_deferred_writes(Case(width=width, parts=2), fused, device, autocast, length=35, room=32)
+
+
+@fast
 def test_a_token_never_reads_its_own_write(fused, device):
     """Not even to rounding: with an empty ρ, the norm would blow any error up to a real read."""
     case = Case(length=1, shifted=3)

@@ -338,12 +338,14 @@ def token(
     recent = operands.recent and tuple(operands.recent)
     # A single warp never waits for another, but its registers hold only half-precision weights.
     warps = encoder.element_size() // 2
+    # The waiting values of a wide model would spill from them, so each 256 columns get their own.
+    deferring_warps = min(warps * max(1, _next_power_of_2(width) // 256), 8)
     a = _launch_token(
         "token.attend", x, width, rows * heads,
         v.contiguous(), encoder if is_few else None, operands.rotation, operands.log_decay, gate,
         heads - operands.shifted, (before[0], after[0], *queries), recent, x,
         W=0 if operands.recent is None else operands.recent.values.shape[1],
-        num_warps=warps if recent else 2,
+        num_warps=deferring_warps if recent else 2,
     ).view(rows, heads, 1, width)  # fmt: skip
     if operands.sum_over_head is not None:
         a = operands.sum_over_head(a).contiguous()
