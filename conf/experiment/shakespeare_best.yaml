@@ -1,5 +1,5 @@
 # @package _global_
-# The lowest loss that we found on tiny Shakespeare within a minute of an H100's steps.
+# Tiny Shakespeare in 14 s of an H100's steps, with a fixed decay. shakespeare_plus gets lower.
 defaults:
   - shakespeare_fast
   - _self_
