@@ -7,11 +7,13 @@ import argparse
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
 
 from dragon_exp.compare.scaling import FEWEST_SIZES, power_law
 from study.families import FAMILIES, FOLDER, SIZES, read
@@ -74,9 +76,18 @@ def read_curves(results: Path) -> Curves:
     return {key: curves[key] for key in order if key in curves}
 
 
+def worth_their_cost(points: Sequence[Point], cost: str) -> list[Point]:
+    """Cheapest first, without a model that a cheaper one beats. A small model can be slow."""
+    kept: list[Point] = []
+    for point in sorted(points, key=attrgetter(cost)):
+        if not kept or point.loss < kept[-1].loss:
+            kept.append(point)
+    return kept
+
+
 def loss_at(points: Sequence[Point], cost: str, budget: float) -> float | None:
     """Between two measured sizes, on a line in log-log. Nothing is extrapolated."""
-    x, y = np.log(sorted((getattr(point, cost), point.loss) for point in points)).T
+    x, y = np.log([(getattr(each, cost), each.loss) for each in worth_their_cost(points, cost)]).T
     if x[0] <= np.log(budget) <= x[-1]:
         return float(np.exp(np.interp(np.log(budget), x, y)))
     return None
@@ -106,6 +117,11 @@ def _loss(point: Point) -> str:
 def _active(point: Point) -> str:
     shares = point.first.get("sparsity")
     return f"{shares['x']:.0%}, {shares['g']:.1%}" if shares else ""
+
+
+def _far(point: Point) -> str:
+    windows = point.first.get("by_position")
+    return f"{windows[0]:.2f}, {windows[-1]:.2f}" if windows else ""
 
 
 def _costs(curves: Curves) -> Iterator[Cell]:
@@ -155,6 +171,7 @@ def tables(curves: Curves, results: Path) -> dict[str, str]:
         "Loss at equal FLOPs and at equal seconds": _at_equal(curves),
         "b in loss = a · parameters^b, with its 95% interval": _exponents(curves),
         "Recall": _recall(results),
+        "Loss in the first and the last eighth of a long row": _by_size(curves, _far),
         "A generated token": _generation(results),
         "The shares of x and of g that are not zero": _by_size(curves, _active),
     }
@@ -173,8 +190,12 @@ def draw(curves: Curves, folder: Path) -> None:
         color = f"C{list(FAMILIES).index(family)}"
         style = {"marker": "o", "label": FAMILIES[family], "color": color}
         for (cost, label), panel in zip(COSTS.items(), rows[index], strict=True):
-            panel.plot([getattr(x, cost) for x in points], [x.loss for x in points], **style)
+            line = worth_their_cost(points, cost)
+            panel.plot([getattr(x, cost) for x in line], [x.loss for x in line], **style)
+            panel.scatter([getattr(x, cost) for x in points], [x.loss for x in points], c=color)
             panel.set(xscale="log", xlabel=label, ylabel=loss if cost == "parameters" else "")
+            panel.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
+            panel.xaxis.set(major_formatter=EngFormatter(sep=""), minor_formatter=NullFormatter())
         windows = points[-1].first.get("by_position", [])
         along[index].plot(range(1, len(windows) + 1), windows, **style)
         along[index].set(xlabel="Position, in training rows", ylabel=loss)

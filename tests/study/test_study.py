@@ -116,6 +116,8 @@ def test_a_loss_between_two_sizes_is_on_their_power_law():
     points = [report.Point(x, x, x, [x**-0.5], {}) for x in (1, 100)]
     assert report.loss_at(points, "flops", 25) == pytest.approx(0.2)
     assert report.loss_at(points, "seconds", 101) is None
+    small_and_slow = report.Point(0.5, 0.5, 20, [2.0], {})
+    assert report.loss_at([small_and_slow, *points], "seconds", 25) == pytest.approx(0.2)
 
 
 def test_the_sweeps_are_measured_and_reported(study, capsys):
@@ -140,6 +142,7 @@ def test_the_sweeps_are_measured_and_reported(study, capsys):
     report.report(study / "images", results)
     printed = capsys.readouterr().out
     assert f"| GPT | {gpt.loss:.3f} |" in printed and "2 pairs, 0 between" in printed
+    assert "| GPT | {0[0]:.2f}, {0[7]:.2f} |".format(gpt.first["by_position"]) in printed
     for name in ("study", "study_length"):
         assert (study / f"images/{name}.png").read_bytes().startswith(b"\x89PNG")
 
