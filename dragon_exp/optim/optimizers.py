@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from dragon_exp.optim.lists import by_device_and_dtype, chunks, flat_chunks
 
 Group = dict[str, Any]
-_STACK_ELEMENTS = 2**23
+_STACK_ELEMENTS = 2**23  # the most in a stack of Muon's matrices: 32 MiB in fp32
 
 
 class Shards(Protocol):
@@ -191,7 +191,7 @@ class Muon(AdamW):
 
 
 def stack_size(like: Tensor) -> int:
-    """How many such tensors Muon takes at once. It launches 50 kernels, however small they are."""
+    """How many such tensors Muon takes at once. A stack costs about 50 kernels, even if small."""
     return max(1, _STACK_ELEMENTS // like.numel()) if like.is_cuda else 1
 
 

@@ -338,7 +338,7 @@ def token(
     recent = operands.recent and tuple(operands.recent)
     # A single warp never waits for another, but its registers hold only half-precision weights.
     warps = encoder.element_size() // 2
-    # The waiting values of a wide model would spill from them, so each 256 columns get their own.
+    # A wide model's waiting values would overflow the registers, so the warps grow with D.
     deferring_warps = min(warps * max(1, _next_power_of_2(width) // 256), 8)
     a = _launch_token(
         "token.attend", x, width, rows * heads,

@@ -13,7 +13,7 @@ def scan(
 ) -> tuple[Tensor, Tensor]:
     """o [B, H, T, D] and the new ρ [B, H, n, D]. q and k are [B, H, T, n], and ℓ [B, H, T, 1]."""
     total = running_sum(log_decay)
-    last = total[..., -1:, :]
+    last = total[..., -1:, :]  # taken later, it would round ℓ's gradient differently
     o = attend(q, k, v, log_decay, documents) + read(q, total, rho, documents)
     return o, write(k, v, total, last, rho, documents)
 
