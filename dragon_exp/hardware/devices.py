@@ -50,6 +50,17 @@ def deterministic_kernels() -> Iterator[None]:
         memory.fill_uninitialized_memory = fills
 
 
+@contextmanager
+def varying_lengths() -> Iterator[None]:
+    """Keep attention from cuDNN, which takes far longer to plan a new length than to run it."""
+    was_on = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_on)
+
+
 def to_device(batch: Any, device: torch.device) -> Any:
     """Move a batch without making the host wait for the device."""
     if device.type != "cuda":

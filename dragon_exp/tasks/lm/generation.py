@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from dragon_exp.errors import UsageError
-from dragon_exp.hardware.devices import autocast
+from dragon_exp.hardware.devices import autocast, varying_lengths
 from dragon_exp.hardware.graphs import GraphedFunction
 from dragon_exp.models.contracts import Replayable, offers
 from dragon_exp.tasks.lm.contexts import Context, new_context
@@ -130,8 +130,8 @@ def generate(
             with autocast(device, precision):
                 stack.enter_context(model.constant_weights())
         while done < steps:
-            # Autocast must not stay on while the caller has a chunk.
-            with autocast(device, precision):
+            # Neither may stay on while the caller has a chunk.
+            with autocast(device, precision), varying_lengths():
                 if not room:
                     if window and done:
                         text = text[:, -((window + 1) // 2 if context.remembers else window) :]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from dragon_exp.data.contracts import IGNORE
-from dragon_exp.hardware.devices import autocast
+from dragon_exp.hardware.devices import autocast, varying_lengths
 from dragon_exp.models.contracts import Stateful, offers
 from dragon_exp.runs.console import log
 from dragon_exp.tasks.lm.contexts import PREFILL
@@ -74,7 +74,7 @@ class Scorer:
             targets[index, end - scored : end] = torch.tensor(tokens[-scored:])
         sums = torch.zeros(len(rows), dtype=torch.float64)
         misses, start = torch.zeros(len(rows), dtype=torch.long), 0
-        with autocast(device, self.precision):
+        with autocast(device, self.precision), varying_lengths():
             for logits in self._logits(inputs.to(device)):
                 piece = targets[:, start : start + logits.shape[1]]
                 places, start = (piece != IGNORE).nonzero(as_tuple=True), start + logits.shape[1]

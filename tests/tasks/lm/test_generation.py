@@ -7,6 +7,7 @@ from dragon_exp.models.dragon import deferred
 from dragon_exp.models.dragon.config import DragonConfig
 from dragon_exp.tasks.lm import contexts
 from dragon_exp.tasks.lm.generation import Sampling, generate
+from dragon_exp.tasks.lm.likelihood import Scorer
 from tests.support import DEVICES
 
 SMALL = {"n_layer": 2, "n_embd": 16, "n_head": 2, "n_neurons": 64}
@@ -66,6 +67,18 @@ def test_a_kept_context_reads_on_from_its_deferred_writes(device, monkeypatch):
         text = torch.cat([text, found.to(device)], 1)
         assert found.equal(model(text[:, :-1])[:, -5:].argmax(-1).cpu())
         text = torch.cat([text, text[:, :4]], 1)
+
+
+def test_cudnn_attention_is_off_only_while_a_model_reads_varying_lengths():
+    model, is_on, seen = (
+        lively(GptConfig(**SMALL), "cpu"),
+        torch.backends.cuda.cudnn_sdp_enabled,
+        [],
+    )
+    model.register_forward_hook(lambda *_: seen.append(is_on()))
+    assert [is_on() for _ in generate(model, PROMPTS, 2, Sampling())] == [True, True]
+    Scorer(model, 50, None).score([([1, 2], [3])])
+    assert seen == [False] * 3 and is_on()
 
 
 @pytest.mark.parametrize(
