@@ -16,9 +16,9 @@ from dragon_exp.kernels.steps import get_steps
 ALIGNMENT = 8
 
 
-def chunk_count(length: int, width: int) -> int:
+def chunk_count(length: int, width: int, least_size: int) -> int:
     """How many chunks. A token costs about 2·C·n for scores, plus 6·D·n if there are several."""
-    size = min(max(2 * width, 128), 512)
+    size = min(max(2 * width, least_size), 512)
     return 1 if length <= 2 * size else -(-length // size)
 
 
@@ -73,7 +73,8 @@ def neurons(
 
     # Padding changes nothing: a zero token or neuron has x = 0, and the norm is told the width.
     multiple = ALIGNMENT if fused else 1
-    chunks = chunk_count(length, width)
+    # The delta rule solves its chunks one after another, and small ones would leave a GPU idle.
+    chunks = chunk_count(length, width, 256 if fused and operands.rate is not None else 128)
     size = _round_up(-(-length // chunks), multiple)
     full_width, full_n = _round_up(width, multiple), _round_up(n, multiple)
 

@@ -87,7 +87,7 @@ def test_each_mixer_forgets_at_a_start(options, executor):
 @pytest.mark.parametrize("options", ROTARY, ids=str)
 def test_the_fast_executors_forget_at_a_start(options, device, monkeypatch):
     model = Dragon(**SIZES, **options)
-    monkeypatch.setattr(chunks, "chunk_count", lambda length, _: -(-length // 8))
+    monkeypatch.setattr(chunks, "chunk_count", lambda length, *_: -(-length // 8))
     assert model.executor_on(torch.device(device))[0] == {"cpu": "chunked", "cuda": "fused"}[device]
     assert_documents_run_alone(model, *([] if device == "cpu" else [device, torch.float32, 2e-3]))
 

@@ -235,7 +235,7 @@ def test_large_activations_rerun_bit_for_bit_and_match_small_tiles(monkeypatch, 
 
 @needs_gpu
 @pytest.mark.parametrize("fused", [False, True])
-@pytest.mark.parametrize("length", [1, 301])
+@pytest.mark.parametrize("length", [1, 601])
 @pytest.mark.parametrize("delta", [False, True])
 def test_a_captured_call_follows_new_inputs(fused, length, delta):
     case = Case(length=length, p=0, parts=2 + delta, delta=delta)

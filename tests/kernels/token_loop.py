@@ -32,6 +32,7 @@ class Case(NamedTuple):
 
 ODD = Case(rows=3, length=37, width=21, n=26)
 RAGGED = Case(length=301, width=20, n=14)
+LONG = RAGGED._replace(length=601, delta=True)  # `fused` gives the delta rule larger chunks
 CASES = {
     "both": Case(length=80, parts=0),
     "both, odd sizes": ODD,
@@ -46,9 +47,9 @@ CASES = {
     "stock": RAGGED._replace(decay="constant", shifted=0, parts=1),
     "delta": Case(length=150, parts=0, delta=True),
     "delta, odd sizes": ODD._replace(parts=3, delta=True),
-    "delta, ragged chunks": RAGGED._replace(parts=3, delta=True),
-    "delta, no state in": RAGGED._replace(rows=1, shifted=3, parts=0, delta=True),
-    "delta, no shift": RAGGED._replace(shifted=0, parts=1, delta=True),
+    "delta, ragged chunks": LONG._replace(parts=3),
+    "delta, no state in": LONG._replace(rows=1, shifted=3, parts=0),
+    "delta, no shift": LONG._replace(shifted=0, parts=1),
 }
 LOWBIT = {
     "rounded": ODD._replace(levels=127),
