@@ -9,8 +9,9 @@ import gc
 import io
 import json
 import statistics
-import timeit
+import time
 from collections.abc import Callable
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +19,14 @@ import torch
 
 import dragon_exp
 from dragon_exp.cli import main as command
+from dragon_exp.inference.limits import Request
 from dragon_exp.runs.folder import RunFolder
 from dragon_exp.runs.rows import read_rows
+from dragon_exp.tasks.lm.generation import CHUNK, Sampling
 from study.families import FAMILIES, FOLDER, SIZES, TRANSFORMERS, append, read
 
 WINDOWS = 8  # the longest text, in training rows
+CHUNKS = 32  # of generated tokens to time. Without a CUDA graph, a chunk is one token
 Record = dict[str, Any]
 
 
@@ -52,32 +56,27 @@ def sparsity(trained: Any, rows: int = 8) -> dict[str, float]:
     return {"x": x / count, "g": g / count}
 
 
-def _peak_mb(call: Callable[[], None]) -> float:
-    """The most that `call` adds to the GPU's tensors."""
+def token_ms(trained: Any, prompt: str) -> float:
+    """The median time of a token in `CHUNKS` chunks, after the chunk that reads the prompt."""
+    most = (CHUNKS + 1) * CHUNK
+    request = Request(most, window=len(prompt) + most, ignore_eos=True)
+    with contextlib.closing(trained.generator(request, Sampling()).stream(prompt)) as stream:
+        times = ((sample.tokens, time.perf_counter()) for (sample,) in stream if sample.tokens)
+        gaps = pairwise(islice(times, CHUNKS + 1))
+        return 1e3 * statistics.median((end - start) / (b - a) for (a, start), (b, end) in gaps)
+
+
+def generation(trained: Any, context: int) -> dict[str, float | None]:
+    """A token's time after `context` tokens, and the most that this adds to a GPU's tensors."""
+    prompt = held_out_text(trained, context)
+    token_ms(trained, prompt)  # compiles
+    if not torch.cuda.is_available():
+        return {"context": context, "ms": token_ms(trained, prompt), "peak_mb": None}
     gc.collect()
     torch.cuda.reset_peak_memory_stats()
-    idle = torch.cuda.memory_allocated()
-    call()
-    return (torch.cuda.max_memory_allocated() - idle) / 2**20
-
-
-def generation(trained: Any, context: int, tokens: int) -> dict[str, float | None]:
-    """A token's time after `context` tokens, without the prompt's time, and a GPU's memory."""
-    prompt = held_out_text(trained, context)
-
-    def write(count: int) -> None:
-        trained.generate(prompt, count, ignore_eos=True, window=context + 2 * tokens)
-
-    def least_seconds(count: int) -> float:
-        """A quick call is timed more often, since noise is a larger part of it."""
-        timer = timeit.Timer(lambda: write(count))
-        first = timer.timeit(1)
-        return min(first, *timer.repeat(7 if first < 0.15 else 1, number=1))
-
-    write(2 * tokens)  # compiles
-    peak = _peak_mb(lambda: write(2 * tokens)) if torch.cuda.is_available() else None
-    seconds = least_seconds(2 * tokens) - least_seconds(tokens)
-    return {"context": context, "ms": seconds / tokens * 1e3, "peak_mb": peak}
+    idle, ms = torch.cuda.memory_allocated(), token_ms(trained, prompt)
+    peak = (torch.cuda.max_memory_allocated() - idle) / 2**20
+    return {"context": context, "ms": ms, "peak_mb": peak}
 
 
 def flops_per_token(config: Any, parameters: int) -> int:
@@ -108,7 +107,7 @@ def speed(run: RunFolder) -> Record:
     return {
         "device": run.spec()["layout"]["device"],
         "tokens_per_second": statistics.median(rates),  # the median leaves compiling out
-        "generation": [generation(trained, n * length, length // 8) for n in (1, WINDOWS)],
+        "generation": [generation(trained, n * length) for n in (1, WINDOWS)],
     }
 
 

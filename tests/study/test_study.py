@@ -147,6 +147,8 @@ def test_the_sweeps_are_measured_and_reported(study, capsys):
         for _ in range(2):
             measure.measure_all(kind, study.parent / "outputs" / kind, results)
         assert len(read(results / f"{kind}.jsonl")) == 3
+    times = [each["ms"] for run in read(results / "speed.jsonl") for each in run["generation"]]
+    assert len(times) == 6 and min(times) > 0
     [delta], [gpt], [llama] = report.read_curves(results).values()
     assert delta.first["sparsity"] == pytest.approx({"x": 0.5, "g": 0.22}, abs=0.07)
     assert llama.first["by_position"] == pytest.approx([math.log(256)] * 8, abs=0.2)
