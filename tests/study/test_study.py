@@ -157,6 +157,7 @@ def test_the_sweeps_are_measured_and_reported(study, capsys):
     report.report(study / "images", results)
     printed = capsys.readouterr().out
     assert f"| GPT | {gpt.loss:.3f} |" in printed and "2 pairs, 0 between" in printed
+    assert f" {times[0]:.2f} ms" in printed
     assert "| GPT | {0[0]:.2f}, {0[7]:.2f} |".format(gpt.first["by_position"]) in printed
     for name in ("study", "study_length"):
         assert (study / f"images/{name}.png").read_bytes().startswith(b"\x89PNG")
