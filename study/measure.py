@@ -5,7 +5,6 @@ python -m study.measure {final,speed,recall} SWEEP
 
 import argparse
 import contextlib
-import gc
 import io
 import json
 import statistics
@@ -19,6 +18,7 @@ import torch
 
 import dragon_exp
 from dragon_exp.cli import main as command
+from dragon_exp.hardware.memory import MemoryMeter, release_memory
 from dragon_exp.inference.limits import Request
 from dragon_exp.runs.folder import RunFolder
 from dragon_exp.runs.rows import read_rows
@@ -72,11 +72,10 @@ def generation(trained: Any, context: int) -> dict[str, float | None]:
     token_ms(trained, prompt)  # compiles
     if not torch.cuda.is_available():
         return {"context": context, "ms": token_ms(trained, prompt), "peak_mb": None}
-    gc.collect()
-    torch.cuda.reset_peak_memory_stats()
-    idle, ms = torch.cuda.memory_allocated(), token_ms(trained, prompt)
-    peak = (torch.cuda.max_memory_allocated() - idle) / 2**20
-    return {"context": context, "ms": ms, "peak_mb": peak}
+    meter, idle = MemoryMeter(torch.device("cuda")), release_memory("cuda").allocated_mb
+    with meter.measuring():
+        ms = token_ms(trained, prompt)
+    return {"context": context, "ms": ms, "peak_mb": meter.peak - idle}
 
 
 def flops_per_token(config: Any, parameters: int) -> int:

@@ -130,7 +130,7 @@ def generate(
             with autocast(device, precision):
                 stack.enter_context(model.constant_weights())
         while done < steps:
-            # Neither may stay on while the caller has a chunk.
+            # These settings must be undone before the caller gets a chunk.
             with autocast(device, precision), varying_lengths():
                 if not room:
                     if window and done:

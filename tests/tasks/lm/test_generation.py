@@ -70,11 +70,8 @@ def test_a_kept_context_reads_on_from_its_deferred_writes(device, monkeypatch):
 
 
 def test_cudnn_attention_is_off_only_while_a_model_reads_varying_lengths():
-    model, is_on, seen = (
-        lively(GptConfig(**SMALL), "cpu"),
-        torch.backends.cuda.cudnn_sdp_enabled,
-        [],
-    )
+    model, seen = lively(GptConfig(**SMALL), "cpu"), []
+    is_on = torch.backends.cuda.cudnn_sdp_enabled
     model.register_forward_hook(lambda *_: seen.append(is_on()))
     assert [is_on() for _ in generate(model, PROMPTS, 2, Sampling())] == [True, True]
     Scorer(model, 50, None).score([([1, 2], [3])])
