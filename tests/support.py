@@ -16,6 +16,8 @@ from dragon_exp.config.compose import resolve
 from dragon_exp.config.parse import parse
 
 ROOT = Path(__file__).resolve().parents[1]
+# For a child process: the checkout, and the dependencies wherever this process found them.
+PYTHONPATH = os.pathsep.join([str(ROOT), *sys.path])
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
 WORDS = ["dragon", "neuron", "fires", "wires", "the", "a", "slowly", "hatches", "sparse", "état"]
@@ -137,7 +139,7 @@ class Lab:
         return subprocess.Popen(
             command,
             cwd=self.folder,
-            env=os.environ | {"PYTHONPATH": str(ROOT)} | (env or {}),
+            env=os.environ | {"PYTHONPATH": PYTHONPATH} | (env or {}),
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,

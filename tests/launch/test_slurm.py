@@ -16,7 +16,7 @@ from dragon_exp.cli import main
 from dragon_exp.config.sections import RunConfig
 from dragon_exp.launch.cluster import find_launcher
 from dragon_exp.runs.folder import RunFolder
-from tests.support import ROOT, Run, assert_identical, wait_until
+from tests.support import PYTHONPATH, ROOT, Run, assert_identical, wait_until
 
 SHORT = ["trainer.max_steps=2", "data.val_max_tokens=16"]
 TASK = {"SLURM_JOB_ID": "77", "SLURM_NTASKS": "4", "SLURM_PROCID": "0", "SLURM_LOCALID": "0"}
@@ -123,7 +123,7 @@ def test_a_command_typed_in_sruns_shell_is_one_process(tmp_path, shell, has_term
     subprocess.run(
         ["bash", "--norc", shell, script],
         cwd=tmp_path,
-        env=os.environ | STEP | {"SLURM_PTY_PORT": "1", "PYTHONPATH": str(ROOT)},
+        env=os.environ | STEP | {"SLURM_PTY_PORT": "1", "PYTHONPATH": PYTHONPATH},
         preexec_fn=(lambda: os.login_tty(theirs)) if has_terminal else os.setsid,
         check=True,
     )

@@ -12,7 +12,7 @@ import sys
 from contextlib import ExitStack
 
 import dragon_exp
-from tests.support import ROOT, wait_until
+from tests.support import PYTHONPATH, wait_until
 
 
 def train_on_nodes(folder, count, jobs):
@@ -20,7 +20,7 @@ def train_on_nodes(folder, count, jobs):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     shared = os.environ | {
-        "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path]),
+        "PYTHONPATH": PYTHONPATH,
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(port),
         "WORLD_SIZE": str(count),
