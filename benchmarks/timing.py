@@ -5,6 +5,7 @@ import gc
 import io
 import json
 import statistics
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -88,7 +89,7 @@ class Stopwatch(Callback):
 
         def end_step() -> None:
             start_row()
-            if module.step % self.work.window == 0:
+            if module.step in self.work.marked_steps:
                 self.marks.append(_now(self.work.device))
 
         module.start_row = end_step
@@ -144,7 +145,8 @@ def time_trainer(work: Workload, overrides: list[str]) -> Timing:
                 "parallel.devices=1",
                 f"trainer.capture={work.capture}",
                 f"trainer.accelerator={work.device}",
-                f"trainer.max_steps={(work.windows + 1) * work.window}",
+                # The last step validates and saves, so it is not timed.
+                f"trainer.max_steps={work.marked_steps[-1] + 1}",
                 f"trainer.log_every={work.log_every}",
                 "trainer.val_every=0",
                 "checkpoint.every=0",
@@ -156,7 +158,8 @@ def time_trainer(work: Workload, overrides: list[str]) -> Timing:
             ]
         )
         config.callbacks = {"clock": {"_target_": f"{__name__}.Stopwatch", "work": vars(work)}}
-        with contextlib.redirect_stdout(io.StringIO()):
+        # Stdout is for the tables. Ranks are processes, and can follow a redirect only to stderr.
+        with contextlib.redirect_stdout(io.StringIO() if work.layout == "single" else sys.stderr):
             dragon_exp.train(config)
         return Timing(*json.loads(Path(folder, "timing.json").read_text()))
 

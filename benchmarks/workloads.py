@@ -12,7 +12,7 @@ class Workload:
     batch_size: int
     seq_len: int
     device: str = "cuda"
-    windows: int = 5  # timed, after one to warm up
+    windows: int = 5  # timed, after the warm-up
     window: int = 10  # steps between the clock's waits for the device
     log_every: int = 10  # the Trainer's default
     lean: bool = False
@@ -22,6 +22,12 @@ class Workload:
     options: tuple[str, ...] = ()  # overrides that change the layer
     vocab_size: int = 256  # any other is random tokens, in place of the default text
     is_gpt: bool = False
+
+    @property
+    def marked_steps(self) -> range:
+        """The steps at whose end the Trainer's clock is read. Step 2 holds the capture."""
+        first = max(self.window, 2)
+        return range(first, first + self.windows * self.window + 1, self.window)
 
     @property
     def model(self) -> dict[str, float]:
