@@ -25,7 +25,7 @@ class Workload:
 
     @property
     def marked_steps(self) -> range:
-        """The steps at whose end the Trainer's clock is read. Step 2 holds the capture."""
+        """The steps after which the clock is read. None precedes step 2, which is the capture."""
         first = max(self.window, 2)
         return range(first, first + self.windows * self.window + 1, self.window)
 

@@ -153,10 +153,9 @@ def _exponents(curves: Curves) -> Iterator[Cell]:
 def _generation(results: Path) -> Iterator[Cell]:
     for record in _records(results / "speed.jsonl"):
         for each in record["generation"]:
-            forms = {"ms": "{:.2f} ms", "peak_mb": "{:,.0f} MiB"}
-            known = [form.format(each[key]) for key, form in forms.items() if each[key]]
+            memory = f", {each['peak_mb']:,.0f} MiB" if each["peak_mb"] else ""
             column = f"{_label(record)}, after {each['context']:,}"
-            yield _family(record), column, ", ".join(known)
+            yield _family(record), column, f"{each['ms']:.2f} ms{memory}"
 
 
 def _recall(results: Path) -> Iterator[Cell]:
